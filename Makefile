@@ -1,0 +1,29 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(abspath $(VENV))/bin
+export PATH := $(BIN):$(PATH)
+
+.PHONY: lab test lint notebooks
+
+lab: $(VENV)/installed
+	$(BIN)/gpulab lab . -- $(LAB_FLAGS)
+
+test: $(VENV)/installed
+	$(BIN)/pytest --nbval --nbval-current-env --nbval-cell-timeout 600 $(PYTEST_FLAGS)
+
+lint: $(VENV)/installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+# Run lessons again and store their outputs: make notebooks LESSONS=notebooks/01_ball_query.ipynb
+LESSONS ?= notebooks/*.ipynb
+notebooks: $(VENV)/installed
+	$(BIN)/jupyter nbconvert --execute --inplace --coalesce-streams \
+		--ExecutePreprocessor.record_timing=False --ExecutePreprocessor.store_widget_state=False $(LESSONS)
+
+$(VENV)/installed: pyproject.toml constraints.txt
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "gpulab needs Python 3.11 or newer: make PYTHON=python3.11")'
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install -c constraints.txt -e ".[test]"
+	touch $@

@@ -1,0 +1,112 @@
+"""The ball query beside scipy's KD-tree and PhysicsNeMo's radius search. Every time includes the build."""
+
+import importlib
+import math
+import sys
+from collections.abc import Callable, Iterator
+from functools import cache, partial
+from unittest import mock
+
+import torch
+from scipy.spatial import KDTree
+
+from gpulab import ball_pairs, ball_query
+from gpulab.benchmarks.runner import Workload, if_available
+from gpulab.workbook.files import data_folder
+from gpulab.workbook.geometry import ahmed_body, grid_around, read_points
+from gpulab.workbook.timing import Contenders
+
+CAR = "surfaces/drivaer_fastback_body.obj.gz"
+TUNED = {"leafsize": 32, "balanced_tree": False, "compact_nodes": False}  # a much cheaper build
+Problem = tuple[torch.Tensor, torch.Tensor, float, int]  # points, queries, radius, max_points
+
+
+def random_points(*shape: int, seed: int = 0) -> torch.Tensor:
+    return torch.rand(*shape, 3, generator=torch.Generator().manual_seed(seed))
+
+
+def uniform(size: int) -> Problem:
+    return random_points(size), random_points(size, seed=1), (32 / size / (4 / 3 * math.pi)) ** (1 / 3), 64
+
+
+@cache
+def car_points() -> torch.Tensor:
+    """DrivAer's vertices if the data folder has them, else the Ahmed body at that car's size."""
+    return read_points(data_folder() / CAR) if (data_folder() / CAR).exists() else 4.4 * ahmed_body(125_446)
+
+
+def car(every: int, radius: float, cap: int) -> Problem:
+    return car_points(), grid_around(car_points(), (128, 64, 64), 0.25)[::every].contiguous(), radius, cap
+
+
+def uneven(kind: str) -> Problem:
+    points, other = random_points(100_000), random_points(100_000, seed=1)
+    if kind == "graded":  # the spacing varies a thousandfold
+        points = torch.nn.functional.normalize(points - 0.5) * 1000 ** -other[:, :1]
+    elif kind == "clusters":
+        points = 100 * other[:50].repeat(2000, 1) + 0.05 * points
+    elif kind == "outliers":
+        points[::100] *= 1e6
+    elif kind == "duplicates":
+        points = points[:500].repeat(200, 1)
+    elif kind == "small clouds":
+        points = points.view(4000, 25, 3)
+    return points, points, 0.5 if kind == "small clouds" else 0.05, 16
+
+
+def with_scipy(problem: Problem, **options: object) -> Callable[[], object]:
+    points, queries, radius, cap = problem
+    # scipy has no batches: moving the clouds apart and searching once is far faster than a loop.
+    apart = 10 * torch.arange(len(points))[:, None, None] if points.ndim == 3 else 0
+    data, probes = ((cloud.double() + apart).reshape(-1, 3).numpy() for cloud in (points, queries))
+    return lambda: KDTree(data, **options).query(probes, cap, distance_upper_bound=radius, workers=-1)
+
+
+@if_available
+def with_physicsnemo(points: torch.Tensor, queries: torch.Tensor, radius: float, cap: int) -> Callable[[], object]:
+    try:
+        importlib.import_module("timm")
+    except Exception:  # PhysicsNeMo imports it, but its search does not use it
+        sys.modules.update(
+            dict.fromkeys(
+                ["timm", "timm.layers", "timm.models", "timm.models.layers"], mock.MagicMock(__version__="1.0.30")
+            )
+        )
+    return partial(importlib.import_module("physicsnemo.nn.functional").radius_search, points, queries, radius, cap)
+
+
+def workloads(device: torch.device, full: bool) -> Iterator[Workload]:
+    def nearest(make: Callable[[], Problem]) -> Contenders:
+        points, queries, radius, cap = problem = make()
+        ours = partial(ball_query, points.to(device), queries.to(device), radius, cap)
+        return {"scipy": with_scipy(problem), "scipy, tuned": with_scipy(problem, **TUNED), "gpulab": ours}
+
+    def first_found(make: Callable[[], Problem]) -> Contenders:
+        points, queries, radius, cap = make()
+        args = points.to(device), queries.to(device), radius, cap
+        return {"PhysicsNeMo": with_physicsnemo(*args), "gpulab": partial(ball_query, *args, select="any")}
+
+    def pairs() -> Contenders:
+        points, queries, radius, _ = uniform(200_000)
+        data, probes = points.double().numpy(), queries.double().numpy()
+        return {
+            "scipy": lambda: KDTree(data).query_ball_point(probes, radius, workers=-1, return_sorted=False),
+            "gpulab": partial(ball_pairs, points.to(device), queries.to(device), radius),
+        }
+
+    body = "car" if (data_folder() / CAR).exists() else "ahmed"
+    problems = {
+        "uniform": (200_000, partial(uniform, 200_000)),
+        f"{body}-fine": (2**19, partial(car, 1, 0.05, 16)),
+        f"{body}-mid": (2**16, partial(car, 8, 0.25, 32)),
+        f"{body}-wide": (2**13, partial(car, 64, 1.0, 128)),
+    }
+    for name, (size, make) in problems.items():
+        yield Workload(f"nearest, {name}", size, partial(nearest, make))
+    for name, (size, make) in problems.items():
+        yield Workload(f"any, {name}", size, partial(first_found, make))
+    for kind in ("graded", "clusters", "outliers", "duplicates", "small clouds"):
+        yield Workload(f"nearest, {kind}", 100_000, partial(nearest, partial(uneven, kind)), 5)
+    yield Workload("pairs, uniform", 200_000, pairs, 5)
+    if full:
+        yield Workload("nearest, uniform x 10", 2_000_000, partial(nearest, partial(uniform, 2_000_000)), 3)

@@ -1,0 +1,46 @@
+"""LayerNorm's back ends beside `nn.LayerNorm`, forward and backward, on rows of width 128."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+
+import torch
+
+from gpulab import LayerNorm
+from gpulab.benchmarks.runner import Workload
+from gpulab.workbook.timing import Contenders
+
+
+def why_untimed(backend: str, device: torch.device) -> str | None:
+    """Why a kernel cannot be timed on this device; None if it can."""
+    if device.type != "cuda":
+        return "needs a CUDA device"  # Triton's interpreter checks answers, but says nothing about speed
+    try:
+        LayerNorm(128, device=device, backend=backend).backend_for(torch.ones(1, 128, device=device))
+    except RuntimeError as error:
+        return str(error)
+    return None
+
+
+def layer_norm_passes(rows: int, device: torch.device, dtype: torch.dtype) -> Contenders:
+    x = torch.randn(rows, 128, device=device, dtype=dtype, requires_grad=True)
+    dy = torch.randn_like(x)
+
+    def passes(layer: torch.nn.Module) -> Callable[[], object]:
+        layer.to(device, dtype)
+        return lambda: torch.autograd.grad(layer(x), [x, *layer.parameters()], dy)
+
+    return {
+        "nn.LayerNorm": passes(torch.nn.LayerNorm(128)),
+        "gpulab, auto": passes(LayerNorm(128)),
+        "Transformer Engine": why_untimed("transformer_engine", device)
+        or passes(LayerNorm(128, backend="transformer_engine")),
+        "Triton": why_untimed("triton", device) or passes(LayerNorm(128, backend="triton")),
+    }
+
+
+def workloads(device: torch.device, full: bool) -> Iterator[Workload]:
+    on_gpu = device.type == "cuda"
+    for dtype in (torch.float32, torch.float16) if on_gpu else (torch.float32,):
+        for rows in (1_000, 10_000, 100_000, 1_200_000) if full or on_gpu else (1_000, 10_000, 100_000):
+            name = f"{rows:,} x 128, {str(dtype).removeprefix('torch.')}"
+            yield Workload(name, rows, partial(layer_norm_passes, rows, device, dtype), 41 if rows <= 100_000 else 9)

@@ -1,0 +1,136 @@
+"""The neighbor list beside vesin, torchmd-net and nvalchemi-toolkit-ops: float32, every output, 5 A."""
+
+import importlib
+import itertools
+from collections.abc import Callable, Iterator
+from functools import partial
+
+import numpy as np
+import torch
+
+from gpulab import NeighborList, neighbor_list
+from gpulab.benchmarks.runner import Workload, if_available
+from gpulab.models import SchNet
+from gpulab.workbook.files import data_folder
+from gpulab.workbook.structures import Structure, benchmark_molecules, bundled_structure, read_structure
+from gpulab.workbook.timing import Contenders
+
+CUTOFF, SKIN = 5.0, 1.0
+SOLVATED = "periodic/5dfr_solv-cube_equil.pdb"
+
+
+@if_available
+def with_vesin(
+    frames: list[torch.Tensor], cell: torch.Tensor | None, copy: bool = True, skin: float = 0.0
+) -> Callable[[], object]:
+    """vesin has no batches, so it takes the systems in a loop. Without `copy`, its results last until its next call."""
+    search = importlib.import_module("vesin").NeighborList(cutoff=CUTOFF, full_list=True, skin=skin)
+    box, arrays = (
+        np.zeros((3, 3)) if cell is None else cell.double().numpy(),
+        [frame.double().numpy() for frame in frames],
+    )
+
+    def run() -> None:
+        for points in arrays:
+            search.compute(points, box, cell is not None, "ijSdD", copy=copy)
+
+    return run
+
+
+@if_available
+def with_torchmd(
+    positions: torch.Tensor, cell: torch.Tensor | None, batch: torch.Tensor | None, pairs: int
+) -> Callable[[], object] | str:
+    layer = importlib.import_module("torchmdnet.models.utils").OptimizedDistance
+    if len(positions) > 12_000 and not positions.is_cuda:
+        return "its CPU search is quadratic in the whole batch"
+    strategy = "cell" if positions.is_cuda and len(positions) > 12_000 else "brute"
+    search = layer(cutoff_upper=CUTOFF, max_num_pairs=pairs + 64, return_vecs=True, box=cell, strategy=strategy)
+    return partial(search.to(positions.device), positions, batch)
+
+
+@if_available
+def with_nvalchemi(
+    positions: torch.Tensor, cell: torch.Tensor | None, batch: torch.Tensor | None
+) -> Callable[[], object]:
+    search = importlib.import_module("nvalchemiops.torch.neighbors").neighbor_list
+    periodic = (
+        {} if cell is None else {"cell": cell[None], "pbc": torch.ones(1, 3, dtype=torch.bool, device=cell.device)}
+    )
+    systems = None if batch is None else batch.int()
+    return partial(
+        search, positions, CUTOFF, batch_idx=systems, return_neighbor_list=True, max_neighbors=128, **periodic
+    )
+
+
+def tiled(structure: Structure, times: tuple[int, int, int]) -> Structure:
+    assert structure.cell is not None
+    offsets = torch.tensor(list(itertools.product(*map(range, times)))).float() @ structure.cell
+    positions = (offsets[:, None] + structure.positions).flatten(0, 1)
+    return Structure(structure.numbers.repeat(len(offsets)), positions, structure.cell * torch.tensor(times)[:, None])
+
+
+def workloads(device: torch.device, full: bool) -> Iterator[Workload]:
+    def searches(structure: Structure, copies: int) -> Contenders:
+        _, positions, systems = structure.to(device).repeat(copies)
+        cell, batch = structure.to(device).cell, systems if copies > 1 else None
+        ours = partial(neighbor_list, positions, CUTOFF, cell=cell, batch=batch)
+        return {
+            "vesin": with_vesin([structure.positions] * copies, structure.cell),
+            "vesin, no copy": with_vesin([structure.positions] * copies, structure.cell, copy=False),
+            "gpulab": ours,
+            "torchmd-net": with_torchmd(positions, cell, batch, int(ours().num_pairs)),
+            "nvalchemi (indices only)": with_nvalchemi(positions, cell, batch),
+        }
+
+    def trajectory(structure: Structure) -> Contenders:
+        """Atoms drift for 20 steps and come back, far enough to outrun the skin twice."""
+        velocity = torch.nn.functional.normalize(
+            torch.randn(structure.positions.shape, generator=torch.Generator().manual_seed(0))
+        )
+        frames = [structure.positions + 0.03 * min(step, 40 - step) * velocity for step in range(40)]
+        moved, cell = [frame.to(device) for frame in frames], structure.to(device).cell
+
+        def run(layer: NeighborList) -> None:
+            for frame in moved:
+                layer(frame, cell)
+
+        return {
+            "vesin": with_vesin(frames, structure.cell, skin=SKIN),
+            "vesin, no copy": with_vesin(frames, structure.cell, copy=False, skin=SKIN),
+            "gpulab": partial(run, NeighborList(CUTOFF, skin=SKIN)),
+            "gpulab, no skin": partial(run, NeighborList(CUTOFF)),
+        }
+
+    def inference(structure: Structure) -> Contenders:
+        model, (numbers, positions, *_) = SchNet().to(device).requires_grad_(False), structure.to(device)
+        return {"SchNet": partial(model, numbers, positions), "its search": partial(model.neighbors, positions)}
+
+    (small, ala2), (peptide, cln), (protein, dhfr), (large, fc9) = benchmark_molecules().items()
+    real = (data_folder() / SOLVATED).exists()
+    water, solvated = (
+        ("solvated DHFR", read_structure(data_folder() / SOLVATED))
+        if real
+        else ("solvated villin", bundled_structure("test"))
+    )
+    cases = [
+        (small, ala2, 1),
+        (small, ala2, 1024),
+        (peptide, cln, 64),
+        (protein, dhfr, 1),
+        (large, fc9, 1),
+        (water, solvated, 1),
+    ]
+    if full:
+        cases += [(small, ala2, 10240)] + [(f"{water}, tiled {n}x2x1", tiled(solvated, (n, 2, 1)), 1) for n in (2, 20)]
+    for name, structure, copies in cases:
+        size = copies * len(structure.numbers)
+        yield Workload(
+            f"{name} x {copies}" if copies > 1 else name,
+            size,
+            partial(searches, structure, copies),
+            21 if size < 50_000 else 3,
+        )
+    for name, structure in ((protein, dhfr), (water, solvated)):
+        yield Workload(f"40 steps with a skin, {name}", len(structure.numbers), partial(trajectory, structure), 5)
+    yield Workload(f"inference, {protein}", len(dhfr.numbers), partial(inference, dhfr), 5)

@@ -1,0 +1,85 @@
+"""Run workloads, print their tables, and save after each one."""
+
+import datetime
+import functools
+import importlib
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from gpulab.workbook.machine import describe
+from gpulab.workbook.memory import is_out_of_memory, memory_cap, release_memory
+from gpulab.workbook.results import Results, save_results
+from gpulab.workbook.timing import Contenders, Measurement, Timings, compare
+
+
+class Workload(NamedTuple):
+    name: str
+    size: int
+    build: Callable[[], Contenders]  # makes the inputs; the first contender is the baseline
+    repeats: int = 9  # 0 for one cold run, timed and measured at once
+
+
+def if_available(prepare: Callable[..., Callable[[], object] | str]) -> Callable[..., Callable[[], object] | str]:
+    """A peer that is missing or broken becomes the reason why, and the rest still runs."""
+
+    @functools.wraps(prepare)
+    def guarded(*args: object, **kwargs: object) -> Callable[[], object] | str:
+        try:
+            return prepare(*args, **kwargs)
+        except ModuleNotFoundError as error:
+            return f"{error.name} is not installed"
+        except Exception as error:
+            if is_out_of_memory(error):
+                raise
+            return f"{type(error).__name__}: {error}"
+
+    return guarded
+
+
+def measure(workload: Workload, device: torch.device, repeats: int | None) -> list[Measurement]:
+    try:
+        with memory_cap(device, None):
+            contenders = workload.build()
+    except Exception as error:
+        status = "out of memory" if is_out_of_memory(error) else "failed"
+        measurements = [Measurement("inputs", status=status, reason=f"{type(error).__name__}: {error}")]
+    else:
+        turns = workload.repeats and (repeats or workload.repeats)
+        measurements = compare(
+            contenders, device, repeats=turns, warmup=min(turns, 1), memory=True, keep_going=True
+        ).measurements
+    for measurement in measurements:
+        measurement.workload, measurement.size = workload.name, workload.size
+    return measurements
+
+
+def run_benchmarks(
+    names: Iterable[str],
+    device: torch.device,
+    output: Path,
+    *,
+    full: bool = False,
+    only: str = "",
+    repeats: int | None = None,
+) -> Results:
+    results = Results(datetime.date.today().isoformat(), describe(device), {})
+    for name in names:
+        try:
+            workloads = list(importlib.import_module(f"gpulab.benchmarks.{name}").workloads(device, full))
+        except Exception as error:
+            status = "not available" if isinstance(error, ImportError) else "failed"
+            results.benchmarks[name], workloads = [Measurement(name, status=status, reason=str(error))], []
+            save_results(results, output)
+            print(f"\n{name}: {status}: {error}")
+        for workload in workloads:
+            if only.lower() in workload.name.lower():
+                measurements = measure(workload, device, repeats)
+                results.benchmarks.setdefault(name, []).extend(measurements)
+                save_results(results, output)
+                print(f"\n{Timings(measurements, results.machine['hardware'])}", flush=True)
+                release_memory()
+                torch.cuda.empty_cache()
+    return results

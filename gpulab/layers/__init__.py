@@ -1,0 +1,1 @@
+"""The layers, and the search code that they share. They import only torch, NumPy and Warp."""

@@ -1,0 +1,147 @@
+"""Run one Warp kernel on torch tensors: on the current CUDA stream, or on torch's CPU threads."""
+
+import contextlib
+import functools
+import math
+import os
+import re
+import threading
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from types import FunctionType
+from typing import Any
+
+import numpy as np
+import torch
+import warp as wp
+
+# Each copy of this code (the package, a pasted file) registers its torch ops under its own name.
+OP_NAMESPACE = "gpulab" if __name__.startswith("gpulab.") else "gpulab_" + re.sub(r"\W", "_", __name__, flags=re.ASCII)
+
+WIDTH = 16  # Points in a leaf and boxes in a box: two AVX registers, half a CUDA warp.
+Points16 = wp.types.matrix((3, WIDTH), wp.float32)  # rows x, y, z
+Boxes16 = wp.types.matrix((6, WIDTH), wp.float32)  # the low corner's rows, then the high corner's
+IN_FLOAT64 = {
+    float: wp.float64,
+    wp.float32: wp.float64,
+    wp.vec3: wp.vec3d,
+    Points16: wp.types.matrix((3, WIDTH), wp.float64),
+    Boxes16: wp.types.matrix((6, WIDTH), wp.float64),
+}
+KERNEL_OPTIONS = {
+    "enable_backward": False,
+    # Without fused multiply-adds, every kernel rounds a distance alike on every device.
+    "fuse_fp": False,
+    # Unroll loops over 3 axes, but leave those over 16 lanes for LLVM to vectorize.
+    "max_unroll": 4,
+    "cpu_compiler_flags": "-march=native -fno-slp-vectorize -mllvm=-unroll-full-max-count=4"
+    " -mllvm=-inline-threshold=9000 -mllvm=-inline-cold-callsite-threshold=3000",
+}
+compile_lock = threading.Lock()
+this_thread = threading.local()
+
+
+@wp.func
+def packed(array: wp.array[Any]):
+    """A contiguous array again, with a stride that the compiler knows. Inner loops index these."""
+    return wp.array(ptr=array.ptr, shape=(array.shape[0],), dtype=array.dtype)
+
+
+@wp.func
+def positive(index: Any):
+    """Spares Warp's test for a negative index."""
+    return int(index) & 0x7FFFFFFF
+
+
+@functools.cache
+def kernel_for(function: Callable[..., None], dtype: torch.dtype) -> wp.Kernel:
+    """Make a kernel of a function annotated for float32, in the precision asked for."""
+
+    def retype(kind: Any) -> Any:
+        if hasattr(kind, "ndim"):
+            return wp.array(dtype=retype(kind.dtype), ndim=kind.ndim)
+        return IN_FLOAT64.get(kind, kind) if dtype == torch.float64 else kind
+
+    twin = FunctionType(function.__code__, function.__globals__)
+    twin.__annotations__ = {k: retype(v) for k, v in function.__annotations__.items() if v}
+    return wp.kernel(twin, module="unique", module_options=KERNEL_OPTIONS)
+
+
+def bind(function: Callable[..., None], like: torch.Tensor, args: tuple[Any, ...]) -> wp.Launch:
+    """This thread's launch of a kernel, pointed at new arguments: several times cheaper than
+    `wp.launch` with `wp.from_torch`, which is what a small search would spend its time on."""
+    commands, key = vars(this_thread), (function, like.dtype, like.device)
+    if key not in commands:
+        with compile_lock:
+            level, wp.config.log_level = wp.config.log_level, wp.LOG_WARNING
+            try:
+                commands[key] = wp.Launch(kernel_for(function, like.dtype), wp.get_device(str(like.device)))
+            finally:
+                wp.config.log_level = level
+        for param, arg in zip(commands[key].params[1:], commands[key].kernel.adj.args, strict=True):
+            param.ndim = getattr(arg.type, "ndim", 0)
+    for param, arg in zip(commands[key].params[2:], args, strict=True):
+        if arg is None:
+            param.data = param.shape[0] = 0
+        elif isinstance(arg, torch.Tensor):
+            param.data, shape, strides = arg.data_ptr(), arg.shape, arg.stride()
+            for axis in range(param.ndim):
+                param.shape[axis], param.strides[axis] = shape[axis], strides[axis] * arg.itemsize
+        else:
+            param.value = arg
+    return commands[key]
+
+
+@functools.cache
+def warp_stream(stream: torch.cuda.Stream) -> wp.Stream:
+    # Kept for good: dropping a wrapper would unregister the stream under other threads' feet.
+    return wp.stream_from_torch(stream)
+
+
+@functools.cache
+def thread_pool(process_id: int) -> ThreadPoolExecutor:
+    """One pool per process, since threads do not survive a fork."""
+    return ThreadPoolExecutor(os.cpu_count(), thread_name_prefix="gpulab")
+
+
+def launch(function: Callable[..., None], count: int, like: torch.Tensor, *args: Any, grain: int = 8192) -> None:
+    """Run `count` threads of `function(first, *args)`, with the device and precision of `like`.
+
+    A thread's number is `first + wp.tid()`. The CPU runs slices of at least `grain` threads side by
+    side, and its atomics are not atomic, so no two threads may write the same result.
+    """
+    if count == 0:
+        return
+    stream = warp_stream(torch.cuda.current_stream(like.device)) if like.is_cuda else None
+    workers = 1 if like.is_cuda else max(1, min(torch.get_num_threads(), count // grain))
+    # Several slices a worker even out dense and empty regions, and let an interrupt through.
+    step = count if like.is_cuda else max(grain, -(-count // (16 * workers)))
+    slices, stopped = iter(range(0, count, step)), False
+
+    def work() -> None:
+        command = bind(function, like, args)
+        for first in slices:
+            if stopped:
+                break
+            command.params[1].value = first
+            command.set_dim(min(step, count - first))
+            command.launch(stream)
+
+    label = torch.profiler.record_function if torch.autograd._profiler_enabled() else contextlib.nullcontext
+    with label(f"warp::{function.__name__}"):
+        helpers = [thread_pool(os.getpid()).submit(work) for _ in range(workers - 1)]
+        try:
+            work()
+        finally:
+            stopped = True
+            for helper in helpers:
+                if not helper.cancel():
+                    helper.result()
+
+
+def allocate(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    """`torch.empty`, but large CPU results come from NumPy, whose huge pages fill faster."""
+    size = math.prod(shape) * dtype.itemsize
+    if device.type != "cpu" or size < 2**22:
+        return torch.empty(shape, dtype=dtype, device=device)
+    return torch.from_numpy(np.empty(shape, str(dtype).removeprefix("torch.")))

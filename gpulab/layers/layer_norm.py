@@ -1,0 +1,277 @@
+"""`nn.LayerNorm` with a choice of kernel at each call: Transformer Engine's, ours in Triton, or torch's."""
+
+import contextlib
+import functools
+import importlib
+import math
+import sys
+import warnings
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch.autograd.graph import get_gradient_edge, saved_tensors_hooks
+
+from gpulab.layers.layer_norm_triton import MAX_TRITON_WIDTH, TritonPass, triton_kernels
+
+__all__ = ["LayerNorm", "replace_layer_norms"]
+
+BACKENDS = ("auto", "transformer_engine", "triton", "torch")
+HALVES = (torch.float16, torch.bfloat16)
+REMEDIES = {
+    "transformer_engine": 'pip install --no-build-isolation "transformer_engine[pytorch]" (it needs CUDA torch, cuDNN and Ampere or newer)',
+    "triton": "pip install triton",
+}
+Model = TypeVar("Model", bound=torch.nn.Module)
+
+
+@functools.cache
+def import_failure(backend: str) -> Exception | None:
+    try:
+        triton_kernels() if backend == "triton" else importlib.import_module("transformer_engine.pytorch")
+    except Exception as error:  # a broken install raises RuntimeError, OSError or AssertionError too
+        return error.with_traceback(None)
+    return None
+
+
+@functools.cache
+def warn_once(message: str) -> None:
+    warnings.warn(message, RuntimeWarning, stacklevel=2)
+
+
+def device_obstacle(backend: str, device: torch.device) -> str | None:
+    if backend == "triton":
+        interpreted = type(triton_kernels()[0]).__name__ == "InterpretedFunction"
+        if device.type != "cuda" and not (interpreted and device.type == "cpu"):
+            return f"the input is on {device}. Move it to CUDA, or set TRITON_INTERPRET=1 before Triton is imported"
+    elif device.type != "cuda":
+        return f"the input is on {device}. Move it to CUDA"
+    elif torch.cuda.get_device_capability(device) < (8, 0):
+        return "the GPU is older than Ampere. Use a newer one"
+    return None
+
+
+class TransformerEnginePass:
+    """One forward pass through Transformer Engine's own module, and the backward pass that belongs to it.
+
+    The module is made for this call and borrows the caller's weights, so no state can go stale when a
+    model is moved, copied or loaded. What it saves goes to the caller, where checkpointing can drop it.
+    """
+
+    def forward(
+        self, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor, eps: float
+    ) -> tuple[torch.Tensor, list[Any]]:
+        module = sys.modules["transformer_engine.pytorch"].LayerNorm(x.shape[1], eps=eps, device="meta", dtype=x.dtype)
+        # Its output takes the weights' dtype.
+        module.weight, module.bias = (torch.nn.Parameter(value.detach().to(x.dtype)) for value in (weight, bias))
+        saved: list[Any] = []
+        self.saved = saved
+
+        def pack(tensor: torch.Tensor) -> int:
+            saved.append(tensor.detach())
+            return len(saved) - 1
+
+        if torch.is_inference_mode_enabled():
+            return module(x), []
+        with torch.enable_grad(), saved_tensors_hooks(pack, lambda place: saved[place].detach()):
+            # The engine stops at this view, whose edge keeps no tensor alive.
+            inner = x.view_as(x) if x.requires_grad else x.detach()
+            y = module(inner)
+            self.output = get_gradient_edge(y)
+            self.inputs = [
+                get_gradient_edge(value) for value in (inner, module.weight, module.bias) if value.requires_grad
+            ]
+        handed_over, saved[:] = saved[:], []
+        return y.detach(), handed_over
+
+    def backward(
+        self, dy: torch.Tensor, x: torch.Tensor, weight: torch.Tensor, eps: float, saved: list[Any]
+    ) -> tuple[Any, ...]:
+        self.saved[:] = saved
+        grads = torch.autograd.grad([self.output], self.inputs, [dy])
+        self.saved.clear()
+        return grads if len(grads) == 3 else (None, *grads)
+
+
+class KernelNorm(torch.autograd.Function):
+    """A kernel serves the forward pass and one plain backward pass. Anything more goes to torch:
+    Transformer Engine's second derivative is silently wrong, and its second backward pass raises."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor, eps: float, kernel: Any
+    ) -> torch.Tensor:
+        y, saved = kernel.forward(x, weight, bias, eps)
+        ctx.save_for_backward(x, weight, bias, *saved)
+        ctx.eps, ctx.kernel = eps, kernel
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, *grads: torch.Tensor) -> tuple[Any, ...]:
+        x, weight, bias, *saved = ctx.saved_tensors
+        kernel, ctx.kernel = ctx.kernel, None
+        with on_device(x), torch.autocast(x.device.type, enabled=False):
+            if kernel is not None and not torch.is_grad_enabled():
+                return *kernel.backward(grads[0].contiguous(), x, weight, ctx.eps, saved), None, None
+            values, dy = x.float(), grads[0].float()
+            centered = values - values.mean(1, keepdim=True)
+            inverse_std = (centered.square().mean(1, keepdim=True) + ctx.eps).rsqrt()
+            normalized, scaled = centered * inverse_std, dy * weight
+            along = normalized * (scaled * normalized).mean(1, keepdim=True) + scaled.mean(1, keepdim=True)
+            return (scaled - along) * inverse_std, (dy * normalized).sum(0), dy.sum(0), None, None
+
+
+def on_device(x: torch.Tensor) -> contextlib.AbstractContextManager[Any]:
+    """Both libraries launch on the current GPU, whichever one holds the input."""
+    return torch.cuda.device(x.device) if x.is_cuda else contextlib.nullcontext()
+
+
+def check_backend(backend: str) -> str:
+    if backend not in BACKENDS:
+        raise ValueError(f"backend must be one of {BACKENDS}, got {backend!r}")
+    return backend
+
+
+class LayerNorm(torch.nn.LayerNorm):
+    """`nn.LayerNorm`, with the same parameters and `state_dict`, whose output keeps the input's dtype.
+
+    `backend="auto"` uses Transformer Engine where it can serve, else torch. A back end asked for by
+    name (`"transformer_engine"`, `"triton"`, `"torch"`) raises `RuntimeError` when it cannot run.
+    """
+
+    def __init__(
+        self,
+        normalized_shape: int | Sequence[int],
+        eps: float = 1e-5,
+        elementwise_affine: bool = True,
+        bias: bool = True,
+        device: Any = None,
+        dtype: torch.dtype | None = None,
+        *,
+        backend: str = "auto",
+    ) -> None:
+        shape = list(normalized_shape) if isinstance(normalized_shape, Sequence) else [normalized_shape]
+        if not shape or not all(hasattr(size, "__index__") and size >= 0 for size in shape):
+            raise ValueError(f"normalized_shape must be one or more sizes, got {normalized_shape!r}")
+        if not 0 <= eps < math.inf:
+            raise ValueError(f"eps must be finite and not negative, got {eps}")
+        torch.nn.LayerNorm.__init__(self, shape, eps, elementwise_affine, bias, device, dtype)
+        self.backend = check_backend(backend)
+
+    def backend_for(self, x: torch.Tensor) -> str:
+        """The name of the back end that would run on `x`."""
+        if self.backend == "torch":
+            return "torch"
+        if self.backend != "auto":
+            if obstacle := self._obstacle(check_backend(self.backend), x):
+                raise RuntimeError(
+                    f"LayerNorm's {self.backend!r} back end cannot run: {obstacle}, or use backend='auto'."
+                )
+            return self.backend if x.numel() else "torch"
+        # The compiler fuses torch's LayerNorm with its neighbors, and would break the graph at any other.
+        if torch.compiler.is_compiling() or device_obstacle("transformer_engine", x.device) or x.numel() == 0:
+            return "torch"
+        failure = import_failure("transformer_engine")
+        if failure is not None and getattr(failure, "name", None) != "transformer_engine":  # broken, not just absent
+            warn_once(
+                f"Transformer Engine fails to import, so LayerNorm uses torch. {type(failure).__name__}: {failure}"
+            )
+        return "torch" if self._obstacle("transformer_engine", x) else "transformer_engine"
+
+    def _obstacle(self, backend: str, x: torch.Tensor) -> str | None:
+        """Why a kernel cannot serve, and what to do about it."""
+        if (failure := import_failure(backend)) is not None:
+            return f"its import fails ({type(failure).__name__}: {failure}). Run {REMEDIES[backend]}"
+        if obstacle := device_obstacle(backend, x.device):
+            return obstacle
+        if x.dtype == torch.float64 or (self.weight is not None and self.weight.dtype == torch.float64):
+            return "it has no float64 kernel. Cast to float32"
+        if backend == "triton" and math.prod(self.normalized_shape) > MAX_TRITON_WIDTH:
+            return f"a row must fit in registers. Keep it to {MAX_TRITON_WIDTH} values"
+        if backend == "transformer_engine" and (self.weight is None or self.bias is None):
+            return "it needs a weight and a bias. Turn on elementwise_affine and bias"
+        if torch._C._are_functorch_transforms_active():
+            return "it does not support torch.func. Use torch.autograd"
+        return None
+
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        x, shape, weight, bias = input, self.normalized_shape, self.weight, self.bias
+        if not isinstance(x, torch.Tensor) or not x.is_floating_point():
+            raise TypeError(f"input must be a floating-point tensor, got {getattr(x, 'dtype', type(x).__name__)}")
+        if x.is_nested:
+            return torch.nn.LayerNorm.forward(self, x)
+        if x.shape[-len(shape) :] != shape:
+            raise ValueError(f"input must end in the normalized_shape {shape}, got {tuple(x.shape)}")
+        if weight is not None and weight.device != x.device:
+            raise ValueError(f"input must be on {weight.device} like the layer, got {x.device}")
+        backend = self.backend_for(x)
+        if len(shape) > 1:  # torch's CUDA backward pass is reported to write out of bounds on such shapes
+            x = x.flatten(-len(shape))
+            weight, bias = (None if value is None else value.flatten() for value in (weight, bias))  # type: ignore[assignment]
+        autocast = x.device.type != "meta" and torch.is_autocast_enabled(x.device.type)
+        with torch.autocast(x.device.type, enabled=False) if autocast else contextlib.nullcontext():
+            y = self._with_torch(x, weight, bias) if backend == "torch" else self._with_kernel(backend, x, weight, bias)
+        return y if len(shape) == 1 else y.unflatten(-1, shape)
+
+    def _with_torch(self, x: torch.Tensor, weight: Any, bias: Any) -> torch.Tensor:
+        # CUDA's half kernel keeps its statistics in float32, and moves half the bytes.
+        dtype = (
+            x.dtype
+            if weight is None or (x.is_cuda and x.dtype in HALVES)
+            else torch.promote_types(x.dtype, weight.dtype)
+        )
+        if x.is_cpu and dtype in HALVES:  # the CPU's would sum the parameters' gradients in half precision
+            dtype = torch.float32
+        weight, bias = (None if value is None else value.to(dtype) for value in (weight, bias))
+        return torch.nn.functional.layer_norm(x.to(dtype), x.shape[-1:], weight, bias, self.eps).to(x.dtype)
+
+    def _with_kernel(self, backend: str, x: torch.Tensor, weight: Any, bias: Any) -> torch.Tensor:
+        weight = x.new_ones(x.shape[-1]) if weight is None else weight.contiguous()
+        bias = x.new_zeros(x.shape[-1]) if bias is None else bias.contiguous()
+        kernel = TritonPass() if backend == "triton" else TransformerEnginePass()
+        apply = torch.compiler.disable(KernelNorm.apply) if torch.compiler.is_compiling() else KernelNorm.apply
+        with on_device(x):
+            return apply(x.reshape(-1, x.shape[-1]).contiguous(), weight, bias, self.eps, kernel).view(x.shape)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
+        if type(self).set_extra_state is torch.nn.Module.set_extra_state:
+            state_dict.pop(prefix + "_extra_state", None)  # Transformer Engine's FP8 state; torch passes us a copy
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+
+    def extra_repr(self) -> str:
+        return f"{super().extra_repr()}, backend={self.backend!r}"
+
+
+@functools.cache
+def class_with_backends(original: type) -> type:
+    """Our class in place of torch's. A subclass keeps its own methods, and can still be pickled."""
+    if original is torch.nn.LayerNorm:
+        return LayerNorm
+
+    def reduce(self: Any, protocol: int) -> tuple[Any, ...]:
+        return blank_norm, (original,), self.__getstate__()
+
+    return type(original.__name__, (original, LayerNorm), {"__reduce_ex__": reduce, "backend": "auto"})
+
+
+def blank_norm(original: type) -> Any:
+    return object.__new__(class_with_backends(original))
+
+
+def replace_layer_norms(model: Model, backend: str = "auto") -> Model:
+    """Give every `nn.LayerNorm` in `model` our back ends, in place, and return the model.
+
+    Each module only changes its class, so its parameters, hooks and place in an optimizer stay.
+    Modules with their own `forward`, or with a parametrization, are left alone.
+    """
+    if not isinstance(model, torch.nn.Module):
+        raise TypeError(f"model must be an nn.Module, got {type(model).__name__}")
+    check_backend(backend)
+    for module in model.modules():
+        forward = getattr(module.forward, "__func__", None)
+        if forward is torch.nn.LayerNorm.forward and not torch.nn.utils.parametrize.is_parametrized(module):
+            module.__class__ = class_with_backends(type(module))
+        elif forward is not LayerNorm.forward:
+            continue
+        vars(module)["backend"] = backend
+    return model

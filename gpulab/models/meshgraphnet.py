@@ -1,0 +1,128 @@
+"""MeshGraphNet (Pfaff et al., 2021), in the size that PhysicsNeMo benchmarks."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from gpulab.layers.layer_norm import LayerNorm
+from gpulab.models.message_passing import GRAPHS, Pieces
+
+Norm = Callable[[int], nn.Module]
+
+
+def make_mlp(inputs: int, hidden: int, outputs: int, norm: Norm | None) -> nn.Sequential:
+    layers = [
+        nn.Linear(inputs, hidden),
+        nn.ReLU(True),
+        nn.Linear(hidden, hidden),
+        nn.ReLU(True),
+        nn.Linear(hidden, outputs),
+    ]
+    return nn.Sequential(*layers, *([] if norm is None else [norm(outputs)]))
+
+
+class Block(nn.Module):
+    def __init__(self, hidden: int, norm: Norm) -> None:
+        super().__init__()
+        self.edge_mlp = make_mlp(3 * hidden, hidden, hidden, norm)
+        self.node_mlp = make_mlp(2 * hidden, hidden, hidden, norm)
+
+    def forward(self, graph: Any, x: torch.Tensor, edges: Pieces) -> tuple[torch.Tensor, Pieces]:
+        edges, incoming = graph.update_edges(self.edge_mlp, x, edges)
+        return x + self.node_mlp(torch.cat([incoming, x], 1)), edges
+
+
+class MeshGraphNet(nn.Module):
+    """Encode nodes and edges, pass messages `layers` times, decode the nodes.
+
+    `backend` is `"dgl"`, `"pyg"` or `"fused"`: all share one `state_dict`. `norm` is called with the
+    width. `low_memory` keeps only each block's inputs, and runs the block again in the backward pass.
+    """
+
+    def __init__(
+        self,
+        node_inputs: int,
+        edge_inputs: int,
+        outputs: int,
+        *,
+        hidden: int = 128,
+        layers: int = 15,
+        backend: str = "fused",
+        norm: Norm = LayerNorm,
+        low_memory: bool = False,
+    ) -> None:
+        super().__init__()
+        if backend not in GRAPHS:
+            raise ValueError(f"backend must be one of {tuple(GRAPHS)}, got {backend!r}")
+        for name, size in dict(
+            node_inputs=node_inputs, edge_inputs=edge_inputs, outputs=outputs, hidden=hidden, layers=layers
+        ).items():
+            if not hasattr(size, "__index__") or size < 1:
+                raise ValueError(f"{name} must be a positive integer, got {size!r}")
+        self.node_inputs, self.edge_inputs, self.hidden = node_inputs, edge_inputs, hidden
+        self.backend, self.low_memory = backend, low_memory
+        self.node_encoder = make_mlp(node_inputs, hidden, hidden, norm)
+        self.edge_encoder = make_mlp(edge_inputs, hidden, hidden, norm)
+        self.blocks = nn.ModuleList(Block(hidden, norm) for _ in range(layers))
+        self.decoder = make_mlp(hidden, hidden, outputs, None)
+        self._last_graph: tuple[Any, ...] | None = None
+
+    def forward(
+        self, node_features: torch.Tensor, edge_features: torch.Tensor, edge_index: torch.Tensor
+    ) -> torch.Tensor:
+        """`edge_index` is `(2, E)`: row 0 the source, row 1 the destination."""
+        self._check_shapes(node_features, edge_features, edge_index)
+        graph = self._graph(edge_index.long(), len(node_features))
+
+        def run(function: Callable[..., Any], *args: Any) -> Any:
+            recompute = self.low_memory and torch.is_grad_enabled()
+            return checkpoint(function, *args, use_reentrant=False) if recompute else function(*args)
+
+        def encode_and_first_block() -> tuple[torch.Tensor, Pieces]:
+            edges = [run(self.edge_encoder, piece) for piece in edge_features.split(graph.piece_size)]
+            return self.blocks[0](graph, self.node_encoder(node_features), edges)
+
+        x, edges = run(encode_and_first_block)
+        for block in list(self.blocks)[1:]:
+            # Tensors are passed one by one, so that checkpointing frees them as the backward pass goes.
+            x, edges = run(lambda block, x, *edges: block(graph, x, edges), block, x, *edges)
+        return run(self.decoder, x)
+
+    def _check_shapes(self, node_features: torch.Tensor, edge_features: torch.Tensor, edge_index: torch.Tensor) -> None:
+        device = next(self.parameters()).device
+        for name, value in dict(
+            node_features=node_features, edge_features=edge_features, edge_index=edge_index
+        ).items():
+            if not isinstance(value, torch.Tensor):
+                raise TypeError(f"{name} must be a torch.Tensor, got {type(value).__name__}")
+            if value.device != device:
+                raise ValueError(f"{name} must be on {device} like the model, got {value.device}")
+        if edge_index.dtype not in (torch.int32, torch.int64) or edge_index.ndim != 2 or len(edge_index) != 2:
+            raise ValueError(
+                f"edge_index must be integers of shape (2, E), got {edge_index.dtype} {tuple(edge_index.shape)}"
+            )
+        if node_features.ndim != 2 or node_features.shape[1] != self.node_inputs:
+            raise ValueError(f"node_features must have shape (N, {self.node_inputs}), got {tuple(node_features.shape)}")
+        if edge_features.shape != (expected := (edge_index.shape[1], self.edge_inputs)):
+            raise ValueError(f"edge_features must have shape {expected}, got {tuple(edge_features.shape)}")
+
+    def _graph(self, edge_index: torch.Tensor, nodes: int) -> Any:
+        """The back end's form of the graph, checked and built only when the edges differ from last time's."""
+        if torch.compiler.is_compiling() or (edge_index.is_cuda and torch.cuda.is_current_stream_capturing()):
+            return GRAPHS[self.backend](edge_index, nodes, self.hidden)  # no value can be read here
+        key, last = (self.backend, nodes, edge_index.device, torch.is_inference_mode_enabled()), self._last_graph
+        if last is None or last[0] != key or not torch.equal(last[1], edge_index):
+            if (outside := (edge_index < 0) | (edge_index >= nodes)).any():
+                edge = int(outside.any(0).nonzero()[0])
+                raise ValueError(
+                    f"edge_index must be from 0 to {nodes - 1}, got {edge_index[:, edge].tolist()} in column {edge}"
+                )
+            edge_index = edge_index.clone(memory_format=torch.contiguous_format)
+            last = self._last_graph = key, edge_index, GRAPHS[self.backend](edge_index, nodes, self.hidden)
+        return last[2]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_last_graph": None}

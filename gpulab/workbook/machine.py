@@ -1,0 +1,59 @@
+"""What this machine is, for captions and result files."""
+
+import contextlib
+import importlib.metadata
+import os
+import platform
+import re
+from pathlib import Path
+from typing import Any
+
+import torch
+
+LIBRARIES = (
+    "gpulab torch warp-lang triton transformer_engine numpy scipy dgl torch-geometric "
+    "vesin nvidia-physicsnemo nvalchemi-toolkit-ops torchmd-net"
+)
+Device = torch.device | str
+
+
+def gpu_required() -> bool:
+    return os.environ.get("GPULAB_REQUIRE_GPU", "0") not in ("", "0")
+
+
+def pick_device() -> torch.device:
+    """CUDA when present. With `GPULAB_REQUIRE_GPU=1`, its absence is an error."""
+    if torch.cuda.is_available():
+        return torch.device("cuda", torch.cuda.current_device())
+    if gpu_required():
+        raise RuntimeError("GPULAB_REQUIRE_GPU is set, but torch finds no CUDA device. Run `gpulab doctor`.")
+    return torch.device("cpu")
+
+
+def hardware(device: Device) -> str:
+    if torch.device(device).type == "cuda":
+        return torch.cuda.get_device_name(device)
+    name = platform.processor() or platform.machine()
+    with contextlib.suppress(OSError):
+        if match := re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text()):
+            name = match[1]
+    return f"{name} CPU, {torch.get_num_threads()} threads"
+
+
+def describe(device: Device) -> dict[str, Any]:
+    versions = {"python": platform.python_version()}
+    for library in LIBRARIES.split():
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            versions[library] = importlib.metadata.version(library)
+    return {
+        "hardware": hardware(device),
+        "device": torch.device(device).type,
+        "host": hardware("cpu"),
+        "versions": versions,
+    }
+
+
+def synchronize(device: Device) -> None:
+    """Wait until the device has finished all that was launched."""
+    if torch.device(device).type == "cuda":
+        torch.cuda.synchronize(device)

@@ -1,0 +1,141 @@
+"""One plot style, and the figures that several lessons draw."""
+
+import textwrap
+from collections.abc import Mapping
+from typing import Any
+
+import matplotlib.pyplot as plt
+import numpy as np
+from cycler import cycler
+from matplotlib.axes import Axes
+from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
+
+from gpulab.workbook.profiling import COPIES, REST, WAITS, Breakdown, largest
+from gpulab.workbook.timing import Timings
+
+# Okabe and Ito's colors, which the color-blind can tell apart.
+COLORS = ["#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#F0E442", "#444444"]
+MARKERS = "os^DvPX*"
+
+
+def use_style() -> None:
+    plt.style.use(
+        {
+            "axes.prop_cycle": cycler(color=COLORS),
+            "axes.grid": True,
+            "axes.axisbelow": True,
+            "axes.spines.top": False,
+            "axes.spines.right": False,
+            "axes.titlesize": 11,
+            "figure.constrained_layout.use": True,
+            "figure.dpi": 90,
+            "figure.facecolor": "white",  # readable in a dark theme too
+            "figure.figsize": (8, 3.8),
+            "grid.alpha": 0.25,
+            "legend.fontsize": 9,
+            "legend.frameon": False,
+            "text.parse_math": False,  # names may hold dollar signs
+        }
+    )
+
+
+def show(caption: str) -> None:
+    """Finish the current figure. The caption says whether it is measured, on what, and in which dtype."""
+    figure = plt.gcf()
+    figure.supxlabel(textwrap.fill(caption, int(14 * figure.get_figwidth())), fontsize=8.5, color="#444444")
+    plt.show()
+
+
+def log_axes(axes: Axes, which: str = "xy") -> None:
+    """Logarithmic axes with plain numbers on them."""
+    for letter in which:
+        axes.set(**{f"{letter}scale": "log"})
+        axis = getattr(axes, f"{letter}axis")
+        low, high = axis.get_view_interval()
+        axis.set_major_locator(
+            LogLocator(subs=(1, 2, 3, 5, 7) if high < 6 * low else (1, 2, 5) if high < 60 * low else (1,))
+        )
+        axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:,.0f}" if value >= 1 else f"{value:g}"))
+        axis.set_minor_formatter(NullFormatter())
+
+
+def baseline_seconds(timings: Timings, baseline: str) -> dict[tuple[str, float], float]:
+    if baseline not in timings.names:
+        raise ValueError(f"baseline must be one of {timings.names}, got {baseline!r}")
+    return {(m.workload, m.size): m.median for m in timings.series(baseline)}
+
+
+def plot_relative(timings: Timings, baseline: str, xlabel: str, axes: Axes | None = None) -> Axes:
+    """Time relative to a baseline against size, lower is better. Bands hold the middle half of the runs."""
+    axes = axes or plt.subplots()[1]
+    base = baseline_seconds(timings, baseline)
+    for number, name in enumerate(timings.names):
+        series, color = timings.series(name), COLORS[number % len(COLORS)]
+        sizes = [m.size for m in series]
+        low, median, high = np.array(
+            [
+                np.divide([m.quartiles[0], m.median, m.quartiles[1]], base.get((m.workload, m.size), np.nan))
+                for m in series
+            ]
+        ).T
+        missing = next((m for m in series if m.status != "ok"), None)
+        label = name if missing is None else f"{name} ({missing.status} from {missing.size:,.0f})"
+        axes.plot(sizes, median, marker=MARKERS[number % len(MARKERS)], color=color, label=label)
+        axes.fill_between(sizes, low, high, color=color, alpha=0.15, linewidth=0)
+    axes.set(xlabel=xlabel, ylabel=f"time relative to {baseline}\n(lower is better)")
+    log_axes(axes)
+    axes.legend()
+    return axes
+
+
+def plot_bars(timings: Timings, baseline: str | None, xlabel: str = "", axes: Axes | None = None) -> Axes:
+    """Bars by workload: time relative to a baseline, or peak memory if there is none. What did not run says so."""
+    axes = axes or plt.subplots()[1]
+    base = {} if baseline is None else baseline_seconds(timings, baseline)
+    workloads = list(dict.fromkeys(m.workload for m in timings.measurements))
+    width = 0.86 / len(timings.names)
+    for number, name in enumerate(timings.names):
+        color = COLORS[number % len(COLORS)]
+        axes.bar(0, 0, 0, color=color, label=name)
+        for m in timings.series(name):
+            x = workloads.index(m.workload) - 0.43 + (number + 0.5) * width
+            value = m.median / base.get((m.workload, m.size), np.nan) if baseline else (m.peak_bytes or 0) / 1e9
+            text: dict[str, Any] = {"fontsize": 7.5, "rotation": 90, "ha": "center", "va": "bottom"}
+            if m.status == "ok" and np.isfinite(value):
+                axes.bar(x, value, width, color=color)
+                axes.annotate(f" {value:.2f}", (x, value), **text)
+            else:
+                axes.plot(x, 0, "x", color=color, clip_on=False)
+                axes.annotate(
+                    "   " + ("no baseline" if m.status == "ok" else m.status), (x, 0), color="#555555", **text
+                )
+    axes.set_xticks(range(len(workloads)), workloads)
+    axes.set(xlabel=xlabel, xlim=(-0.5, len(workloads) - 0.5), ylim=(0, 1.1 * axes.get_ylim()[1]))
+    axes.set_ylabel(f"time relative to\n{baseline}\n(lower is better)" if baseline else "peak memory (GB)")
+    axes.grid(axis="x", visible=False)
+    return axes
+
+
+def plot_breakdowns(breakdowns: Mapping[str, Breakdown], groups: int = 6) -> Axes:
+    """One stacked bar per profile (two on a GPU: its own timeline and the host's). Waits and copies are hatched."""
+    bars = {}
+    for label, result in breakdowns.items():
+        bars |= (
+            {f"{label}, GPU": result.device, f"{label}, host": result.host} if result.device else {label: result.host}
+        )
+    shares = [{name: value / sum(bar.values()) for name, value in bar.items()} for bar in bars.values()]
+    peaks = {name: max(share.get(name, 0) for share in shares) for share in shares for name in share}
+    names = [name for name in largest(dict(sorted(peaks.items(), key=lambda item: -item[1])), groups) if name != REST]
+    axes = plt.subplots(figsize=(9.5, max(1.5 + 0.45 * len(bars), 1.2 + 0.2 * len(names))))[1]
+    labels = [f"{label}\n{sum(bar.values()) * 1e3:,.1f} ms" for label, bar in bars.items()]
+    left = np.zeros(len(bars))
+    for number, name in enumerate([*names, REST]):
+        widths = 100 - left if name == REST else np.array([100 * share.get(name, 0) for share in shares])
+        color = {REST: "#BBBBBB", WAITS: "white", COPIES: "white"}.get(name, COLORS[number % len(COLORS)])
+        hatch = {WAITS: "xxx", COPIES: "///"}.get(name, ".." if len(COLORS) <= number < len(names) else None)
+        axes.barh(labels, widths, left=left, label=name, color=color, hatch=hatch, edgecolor="#333333", linewidth=0.4)
+        left += widths
+    axes.set(xlabel="share of self time (%)", xlim=(0, 100))
+    axes.invert_yaxis()
+    axes.legend(loc="upper left", bbox_to_anchor=(1.01, 1))
+    return axes

@@ -1,0 +1,144 @@
+"""Where the time of one call goes, by self time, so that the shares sum to 100%."""
+
+import collections
+import contextlib
+import re
+import sys
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+from unittest import mock
+
+import torch
+from torch.profiler import ProfilerActivity, profile, record_function
+
+from gpulab.workbook.display import Table, format_seconds, muted_stderr
+from gpulab.workbook.machine import Device, hardware, synchronize
+
+WAITS, COPIES, PYTHON, REST = "host waits", "copies", "Python and other libraries", "the rest"
+APART = {
+    WAITS: r"cu(da)?(Stream|Device|Event|Ctx)Synchronize|aten::(item|_local_scalar_dense)$",
+    COPIES: r"cudaMemcpy|aten::(copy_|_to_copy)$",
+}
+# Ops whose answer the host must read. On a GPU, each call drains the queue.
+READS_BACK = ("aten::_local_scalar_dense", "aten::nonzero", "aten::equal", "aten::_unique2", "aten::masked_select")
+
+
+@dataclass(repr=False)
+class Breakdown:
+    host: dict[str, float]  # seconds by group, largest first
+    device: dict[str, float]  # the same for the GPU's own timeline; empty on the CPU
+    reads_back: int
+    hardware: str
+
+    def share(self, group: str) -> float:
+        """A group's part of the work: of the GPU's time where there is one, else of the host's."""
+        seconds = self.device or self.host
+        return seconds.get(group, 0.0) / sum(seconds.values())
+
+    def table(self, rows: int = 8) -> Table:
+        lines = [
+            [timeline, name, format_seconds(value), f"{value / sum(seconds.values()):.1%}"]
+            for timeline, seconds in (("GPU", self.device), ("host", self.host))
+            for name, value in largest(seconds, rows).items()
+        ]
+        caption = f"Measured on {self.hardware}. Results read back by the host: {self.reads_back}."
+        return Table(["timeline", "what", "self time", "share"], lines, caption)
+
+    def __repr__(self) -> str:
+        return "<breakdown>"
+
+    def __str__(self) -> str:
+        return str(self.table())
+
+    def _repr_html_(self) -> str:
+        return self.table()._repr_html_()
+
+
+def largest(seconds: Mapping[str, float], count: int) -> dict[str, float]:
+    """The largest groups, always with waits and copies, and what is left as one."""
+    top = [name for name in seconds if name != REST][:count]
+    kept = {name: value for name, value in seconds.items() if name in top or name in APART}
+    rest = sum(value for name, value in seconds.items() if name not in kept)
+    return {**kept, REST: rest} if rest else kept
+
+
+@contextlib.contextmanager
+def labelled_warp_launches() -> Iterator[None]:
+    """torch's profiler cannot see `wp.launch`, so wrap it in a range named after the kernel."""
+    if "warp" not in sys.modules:
+        yield
+        return
+    launch = sys.modules["warp"].launch
+
+    def labelled(kernel: Any, *args: Any, **kwargs: Any) -> Any:
+        with record_function(f"warp::{kernel.key}"):
+            return launch(kernel, *args, **kwargs)
+
+    with mock.patch("warp.launch", labelled):
+        yield
+
+
+def group_of(event: Any, groups: Mapping[str, str] | None, phases: bool) -> str:
+    for group, pattern in APART.items():
+        if re.match(pattern, event.name):
+            return group
+    names = []
+    while event is not None:
+        names.append(event.name)
+        event = event.cpu_parent
+    if names == [PYTHON]:
+        return PYTHON
+    group = names[0]
+    if groups is not None:
+        group = next((group for group, pattern in groups.items() if any(re.search(pattern, n) for n in names)), REST)
+    backward = any(name.startswith("autograd::engine") for name in names)
+    return f"{group}, {'backward' if backward else 'forward'}" if phases else group
+
+
+def breakdown(
+    function: Callable[[], object],
+    device: Device = "cpu",
+    *,
+    groups: Mapping[str, str] | None = None,
+    phases: bool = False,
+    warmup: int = 1,
+) -> Breakdown:
+    """Profile one call. `groups` maps a label to a regular expression: an op goes to the first label
+    that matches its name, or that of an op or range around it. `phases` splits forward from backward."""
+    for _ in range(warmup):
+        function()
+    synchronize(device)
+    activities = [ProfilerActivity.CPU] + [ProfilerActivity.CUDA] * (torch.device(device).type == "cuda")
+    profiler = profile(activities=activities)
+    with muted_stderr(), warnings.catch_warnings(action="ignore"):
+        profiler.start()
+    try:
+        with labelled_warp_launches(), record_function(PYTHON):
+            function()
+            synchronize(device)
+    finally:
+        with muted_stderr():
+            profiler.stop()
+
+    host: dict[str, float] = collections.defaultdict(float)
+    gpu: dict[str, float] = collections.defaultdict(float)
+    events = [event for event in profiler.events() or [] if event.device_type == torch.autograd.DeviceType.CPU]
+    caller = next(event.thread for event in events if event.name == PYTHON)
+    for event in events:
+        group = group_of(event, groups, phases)
+        host[group] += event.self_cpu_time_total / 1e6
+        if event.thread != caller:  # CUDA's backward pass runs on another thread, while the caller idles
+            host[PYTHON] -= event.self_cpu_time_total / 1e6
+        for kernel in event.kernels:
+            gpu[COPIES if kernel.name.startswith("Memcpy") else group] += kernel.duration / 1e6
+    on_gpu = [e for e in profiler.events() or [] if e.device_type != torch.autograd.DeviceType.CPU]
+    gpu["kernels that no op claims"] = sum(e.device_time_total for e in on_gpu if not e.is_user_annotation) / 1e6 - sum(
+        gpu.values()
+    )
+
+    def ranked(seconds: Mapping[str, float]) -> dict[str, float]:
+        return {name: value for name, value in sorted(seconds.items(), key=lambda item: -item[1]) if value > 1e-9}
+
+    return Breakdown(ranked(host), ranked(gpu), sum(event.name in READS_BACK for event in events), hardware(device))

@@ -1,0 +1,78 @@
+"""Benchmark result files. The format is described in docs/benchmarks.md."""
+
+import dataclasses
+import json
+import math
+import os
+from pathlib import Path
+from typing import Any
+
+from gpulab.workbook.display import note
+from gpulab.workbook.files import FileName
+from gpulab.workbook.timing import Measurement, Timings
+
+FORMAT, VERSION = "gpulab-benchmark", 1
+
+
+@dataclasses.dataclass
+class Results:
+    date: str
+    machine: dict[str, Any]
+    benchmarks: dict[str, list[Measurement]]
+
+    def timings(self, benchmark: str) -> Timings:
+        return Timings(self.benchmarks[benchmark], f"{self.machine['hardware']} ({self.date})")
+
+
+def save_results(results: Results, name: FileName) -> None:
+    """Replace the file in one step, so that an interrupted run leaves the last complete one."""
+    path = Path(name)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".{path.name}.{os.getpid()}")
+    try:
+        draft.write_text(
+            json.dumps({"format": FORMAT, "version": VERSION, **dataclasses.asdict(results)}, indent=1) + "\n"
+        )
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def parse_measurement(entry: dict[str, Any]) -> Measurement:
+    m = Measurement(**{field.name: entry[field.name] for field in dataclasses.fields(Measurement)})
+    texts = all(isinstance(text, str) for text in (m.name, m.workload, m.status, m.reason))
+    numbers = (
+        all(0 < time < math.inf for time in m.seconds) and m.size >= 0 and (m.peak_bytes is None or m.peak_bytes >= 0)
+    )
+    if not (texts and numbers and (m.seconds or m.status != "ok")):
+        raise ValueError(f"the measurement of {m.name!r} on {m.workload!r} has impossible values")
+    return m
+
+
+def load_results(name: FileName) -> Results:
+    try:
+        stored = json.loads(Path(name).read_bytes())
+        if not isinstance(stored, dict) or stored.get("format") != FORMAT or not stored["version"] >= 1:
+            raise ValueError("it was not written by `gpulab bench`")
+        if stored["version"] <= VERSION:
+            benchmarks = {key: list(map(parse_measurement, rows)) for key, rows in stored["benchmarks"].items()}
+            return Results(stored["date"], {"hardware": stored["machine"]["hardware"], **stored["machine"]}, benchmarks)
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        cause = f"{error} is missing" if isinstance(error, KeyError) else error
+        raise ValueError(f"{name} is damaged: {cause}") from error
+    raise ValueError(
+        f"{name} has format version {stored['version']}, and this gpulab reads up to {VERSION}: upgrade gpulab"
+    )
+
+
+def recorded(benchmark: str, folder: FileName = "../data/results") -> list[Timings]:
+    """A benchmark's timings from every file in a folder. A file that cannot be read is reported and passed over."""
+    found = []
+    for path in sorted(Path(folder).glob("*.[jJ][sS][oO][nN]")):
+        try:
+            results = load_results(path)
+        except (OSError, ValueError) as error:
+            note(f"Not drawn: {error}")
+        else:
+            found += [results.timings(benchmark)] if results.benchmarks.get(benchmark) else []
+    return found

@@ -1,0 +1,179 @@
+"""Honest timing: warm up, wait for the device, take turns, report the median and the spread."""
+
+import statistics
+import time
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+from tqdm import tqdm
+
+from gpulab.workbook.display import Table, format_bytes, format_seconds
+from gpulab.workbook.machine import Device, hardware, synchronize
+from gpulab.workbook.memory import is_out_of_memory, memory_cap, peak_memory
+
+# A function to time, or the reason why there is none on this machine.
+Contenders = Mapping[str, Callable[[], object] | str]
+
+
+@dataclass
+class Measurement:
+    name: str
+    workload: str = ""
+    size: float = 0
+    seconds: list[float] = field(default_factory=list)
+    peak_bytes: int | None = None
+    status: str = "ok"  # or "out of memory", "not available", "over budget", "failed"
+    reason: str = ""
+
+    @property
+    def median(self) -> float:
+        """Seconds; NaN if it did not run."""
+        return statistics.median(self.seconds) if self.status == "ok" and self.seconds else float("nan")
+
+    @property
+    def quartiles(self) -> tuple[float, float]:
+        low, high = np.percentile(self.seconds if self.status == "ok" and self.seconds else [np.nan], [25, 75])
+        return float(low), float(high)
+
+
+@dataclass(repr=False)
+class Timings:
+    """Measurements from one machine. `timings[name]` is the last one with that name."""
+
+    measurements: list[Measurement]
+    hardware: str
+
+    def __getitem__(self, name: str) -> Measurement:
+        return {measurement.name: measurement for measurement in self.measurements}[name]
+
+    def series(self, name: str) -> list[Measurement]:
+        return [measurement for measurement in self.measurements if measurement.name == name]
+
+    @property
+    def names(self) -> list[str]:
+        return list(dict.fromkeys(measurement.name for measurement in self.measurements))
+
+    def table(self) -> Table:
+        """Speed-ups are over the first contender that ran on each workload."""
+        rows, baselines = [], {}
+        for m in self.measurements:
+            if m.status != "ok":
+                rows.append([m.workload, m.name, m.status, "", "", "", m.reason])
+                continue
+            speed_up = baselines.setdefault((m.workload, m.size), m.median) / m.median
+            spread = " to ".join(map(format_seconds, m.quartiles)) if len(m.seconds) > 1 else "one run"
+            peak = "" if m.peak_bytes is None else format_bytes(m.peak_bytes)
+            rows.append([m.workload, m.name, format_seconds(m.median), spread, f"{speed_up:.2f}x", peak, ""])
+        header = ["workload", "contender", "median", "middle half", "speed-up", "peak memory", "why not"]
+        used = [column for column in range(len(header)) if any(row[column] for row in rows)]
+        caption = f"Measured on {self.hardware}."
+        return Table([header[column] for column in used], [[row[column] for column in used] for row in rows], caption)
+
+    def __repr__(self) -> str:
+        return "<timings>"
+
+    def __str__(self) -> str:
+        return str(self.table())
+
+    def _repr_html_(self) -> str:
+        return self.table()._repr_html_()
+
+
+def time_once(function: Callable[[], object], device: Device = "cpu") -> float:
+    synchronize(device)
+    start = time.perf_counter()
+    function()
+    synchronize(device)
+    return time.perf_counter() - start
+
+
+def compare(
+    contenders: Contenders,
+    device: Device = "cpu",
+    *,
+    repeats: int = 5,
+    warmup: int = 1,
+    memory: bool = False,
+    memory_budget: float | None = None,
+    keep_going: bool = False,
+) -> Timings:
+    """Time functions in turn, so that a slow moment of the machine hits them all alike.
+
+    Running out of memory (on the CPU, of `memory_budget` bytes) is recorded, and so is any other
+    error with `keep_going`. `memory` adds one call that measures the peak, and that is timed only if
+    `repeats` is 0.
+    """
+    if repeats < (0 if memory else 1) or warmup < 0:
+        raise ValueError(f"repeats must be at least 1 and warmup at least 0, got {repeats} and {warmup}")
+    results = {name: Measurement(name) for name in contenders}
+    with memory_cap(device, memory_budget):
+        for turn in ["warm up"] * warmup + ["time"] * repeats + ["memory"] * memory:
+            for name, function in contenders.items():
+                result = results[name]
+                if isinstance(function, str):
+                    result.status, result.reason = "not available", function
+                elif result.status == "ok":
+                    try:
+                        if turn == "memory":
+                            start = time.perf_counter()
+                            result.peak_bytes = peak_memory(function, device)
+                            synchronize(device)
+                            result.seconds = result.seconds or [time.perf_counter() - start]
+                        else:
+                            elapsed = time_once(function, device)
+                            result.seconds += [elapsed] * (turn == "time")
+                    except Exception as error:
+                        if is_out_of_memory(error):
+                            result.status = "out of memory"
+                        elif keep_going:
+                            result.status, result.reason = "failed", f"{type(error).__name__}: {error}"
+                        else:
+                            raise
+    return Timings(list(results.values()), hardware(device))
+
+
+def sweep(
+    contenders_for: Callable[[int], Contenders],
+    sizes: Iterable[int],
+    device: Device = "cpu",
+    *,
+    budget: float = float("inf"),
+    repeats: int = 3,
+    memory: bool = False,
+    memory_budget: float | None = None,
+) -> Timings:
+    """`compare` at growing sizes. A contender drops out once it has run out of memory, or when
+    growing in proportion to the size would take one call past `budget` seconds."""
+    timings = Timings([], hardware(device))
+    for size in tqdm(list(sizes), delay=10, leave=False, unit="size"):
+        dropped = {}
+        for name in timings.names:
+            last = timings[name]
+            if last.status in ("out of memory", "over budget"):
+                dropped[name] = Measurement(name, status=last.status, reason="as at a smaller size")
+            elif last.median * size > budget * last.size:
+                dropped[name] = Measurement(name, status="over budget", reason=f"would take over {budget:g} s")
+        try:
+            with memory_cap(device, memory_budget):
+                contenders = {} if dropped and len(dropped) == len(timings.names) else contenders_for(size)
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
+            contenders = {}
+            dropped = {name: Measurement(name, status="out of memory") for name in timings.names or ["inputs"]}
+        running = {name: function for name, function in contenders.items() if name not in dropped}
+        step = compare(running, device, repeats=repeats, memory=memory, memory_budget=memory_budget)
+        for name in {**contenders, **dropped}:
+            measurement = dropped.get(name) or step[name]
+            measurement.workload, measurement.size = f"{size:,}", size
+            timings.measurements.append(measurement)
+    return timings
+
+
+def copy_bandwidth(device: Device = "cpu") -> float:
+    """Bytes per second, read plus written, of a copy far larger than any cache."""
+    source = torch.ones(2**26, device=device)
+    target = torch.zeros_like(source)
+    return 2 * source.nbytes / compare({"copy": lambda: target.copy_(source)}, device)["copy"].median
