@@ -42,11 +42,12 @@ def torch_on_cuda() -> str:
 
 def warp_driver_advice(toolkit: tuple[int, int], driver: str | None) -> str | None:
     needed = 580 if toolkit[0] >= 13 else 525
+    need = f"this Warp, built with CUDA {toolkit[0]}.{toolkit[1]}, needs driver R{needed} or newer"
     if driver is None:
-        return f"no NVIDIA driver answers. This Warp is built with CUDA {toolkit[0]}.{toolkit[1]} and needs R{needed} or newer"
+        return f"no NVIDIA driver answers, and {need}"
     if int(driver.split(".")[0]) < needed:
         remedy = "Upgrade the driver" + ", or install a +cu12 wheel from Warp's GitHub releases" * (toolkit[0] >= 13)
-        return f"this Warp is built with CUDA {toolkit[0]}.{toolkit[1]} and needs driver R{needed}, found {driver}. {remedy}"
+        return f"{need}, found {driver}. {remedy}"
     return None
 
 

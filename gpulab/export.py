@@ -10,7 +10,7 @@ from gpulab.bundle import BUNDLE, PACKAGE
 
 LAYERS = {
     "ball_query": ("launch", "checks", "tree", "ball_query"),
-    "neighbor_list": ("launch", "checks", "tree", "lattice", "neighbor_list"),
+    "neighbor_list": ("launch", "checks", "tree", "lattice", "neighbor_kernels", "neighbor_list"),
     "layer_norm": ("layer_norm_triton", "layer_norm"),
 }
 

@@ -75,7 +75,7 @@ def farther(a: wp.int64, b: wp.int64, points: wp.array[wp.vec3], query: wp.vec3)
     return a > b
 
 
-@wp.func
+@wp.func  # type: ignore[no-redef]
 def farther(a: wp.int64, b: wp.int64, points: wp.array[wp.vec3d], query: wp.vec3d):  # noqa: F811
     """The float64 overload: what ties in float32 is measured again."""
     if (a ^ b) >> wp.int64(32) == wp.int64(0):
@@ -307,7 +307,7 @@ def flatten_clouds(
         raise ValueError(f"points must have shape (N, D) or (B, N, D) with D 2 or 3, got {tuple(points.shape)}")
     if queries.ndim != points.ndim or queries.shape[:-2] != points.shape[:-2] or queries.shape[-1] != points.shape[-1]:
         raise ValueError(
-            f"queries must match points, {tuple(points.shape)}, in all but the number of rows, got {tuple(queries.shape)}"
+            f"queries must match points, {tuple(points.shape)}, in all but its rows, got {tuple(queries.shape)}"
         )
     if points.ndim == 3:
         if points_batch is not None or queries_batch is not None:

@@ -48,7 +48,7 @@ def check_length(name: str, value: Any, dtype: torch.dtype = torch.float64, allo
 def check_count(name: str, value: Any, least: int, most: int = MAX_ROWS) -> int:
     if isinstance(value, bool) or not isinstance(value, (int, numbers.Integral, torch.SymInt)):
         raise TypeError(f"{name} must be an integer, got {type(value).__name__}")
-    if not least <= value <= most:
+    if not least <= int(value) <= most:
         raise ValueError(f"{name} must be from {least} to {most:,}, got {value}")
     return int(value)
 
@@ -66,6 +66,10 @@ def check_values(name: str, coordinates: torch.Tensor, batch_name: str, batch: t
 
 def search_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.float64 if dtype == torch.float64 else torch.float32
+
+
+def in_search_dtype(values: torch.Tensor) -> torch.Tensor:
+    return values if values.dtype == search_dtype(values.dtype) else values.float()
 
 
 @functools.cache
@@ -93,9 +97,10 @@ def record_count(counts: wp.array[wp.int64], row: int, count: wp.int64):
 
 
 def new_counts(rows: int, budget: int, device: torch.device) -> torch.Tensor:
-    counts = torch.empty(rows + 1, dtype=torch.int64, device=device)
-    counts[:1].fill_(budget)
-    return counts
+    """Room for a count per row, behind the budget of pairs."""
+    if device.type == "cpu":
+        return torch.from_numpy(np.full(rows + 1, budget, np.int64))
+    return torch.full((rows + 1,), budget, dtype=torch.int64, device=device)
 
 
 def running_sum(counts: torch.Tensor) -> None:

@@ -70,7 +70,8 @@ def kernel_for(function: Callable[..., None], dtype: torch.dtype) -> wp.Kernel:
 def bind(function: Callable[..., None], like: torch.Tensor, args: tuple[Any, ...]) -> wp.Launch:
     """This thread's launch of a kernel, pointed at new arguments: several times cheaper than
     `wp.launch` with `wp.from_torch`, which is what a small search would spend its time on."""
-    commands, key = vars(this_thread), (function, like.dtype, like.device)
+    commands: dict[Any, Any] = vars(this_thread)
+    key = function, like.dtype, like.device
     if key not in commands:
         with compile_lock:
             level, wp.config.log_level = wp.config.log_level, wp.LOG_WARNING
@@ -83,7 +84,7 @@ def bind(function: Callable[..., None], like: torch.Tensor, args: tuple[Any, ...
     for param, arg in zip(commands[key].params[2:], args, strict=True):
         if arg is None:
             param.data = param.shape[0] = 0
-        elif isinstance(arg, torch.Tensor):
+        elif param.ndim:
             param.data, shape, strides = arg.data_ptr(), arg.shape, arg.stride()
             for axis in range(param.ndim):
                 param.shape[axis], param.strides[axis] = shape[axis], strides[axis] * arg.itemsize
@@ -115,16 +116,15 @@ def launch(function: Callable[..., None], count: int, like: torch.Tensor, *args:
     stream = warp_stream(torch.cuda.current_stream(like.device)) if like.is_cuda else None
     workers = 1 if like.is_cuda else max(1, min(torch.get_num_threads(), count // grain))
     # Several slices a worker even out dense and empty regions, and let an interrupt through.
-    step = count if like.is_cuda else max(grain, -(-count // (16 * workers)))
-    slices, stopped = iter(range(0, count, step)), False
+    step = count if like.is_cuda else -(-count // (workers * max(1, min(16, count // (4 * grain * workers)))))
+    slices = iter(range(0, count, step))
 
     def work() -> None:
         command = bind(function, like, args)
         for first in slices:
-            if stopped:
-                break
             command.params[1].value = first
-            command.set_dim(min(step, count - first))
+            if command.bounds.size != min(step, count - first):
+                command.set_dim(min(step, count - first))
             command.launch(stream)
 
     label = torch.profiler.record_function if torch.autograd._profiler_enabled() else contextlib.nullcontext
@@ -133,7 +133,7 @@ def launch(function: Callable[..., None], count: int, like: torch.Tensor, *args:
         try:
             work()
         finally:
-            stopped = True
+            list(slices)  # after an error or an interrupt, leave the helpers nothing more to start
             for helper in helpers:
                 if not helper.cancel():
                     helper.result()

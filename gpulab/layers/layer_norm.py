@@ -7,7 +7,7 @@ import math
 import sys
 import warnings
 from collections.abc import Sequence
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 from torch.autograd.graph import get_gradient_edge, saved_tensors_hooks
@@ -19,7 +19,8 @@ __all__ = ["LayerNorm", "replace_layer_norms"]
 BACKENDS = ("auto", "transformer_engine", "triton", "torch")
 HALVES = (torch.float16, torch.bfloat16)
 REMEDIES = {
-    "transformer_engine": 'pip install --no-build-isolation "transformer_engine[pytorch]" (it needs CUDA torch, cuDNN and Ampere or newer)',
+    "transformer_engine": 'pip install --no-build-isolation "transformer_engine[pytorch]"'
+    " (it needs CUDA torch, cuDNN and Ampere or newer)",
     "triton": "pip install triton",
 }
 Model = TypeVar("Model", bound=torch.nn.Module)
@@ -270,7 +271,7 @@ def replace_layer_norms(model: Model, backend: str = "auto") -> Model:
     for module in model.modules():
         forward = getattr(module.forward, "__func__", None)
         if forward is torch.nn.LayerNorm.forward and not torch.nn.utils.parametrize.is_parametrized(module):
-            module.__class__ = class_with_backends(type(module))
+            module.__class__ = class_with_backends(cast(type, type(module)))
         elif forward is not LayerNorm.forward:
             continue
         vars(module)["backend"] = backend

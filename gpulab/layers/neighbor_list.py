@@ -3,7 +3,6 @@
 from typing import Any, NamedTuple
 
 import torch
-import warp as wp
 
 from gpulab.layers.checks import (
     FLOATS,
@@ -13,41 +12,21 @@ from gpulab.layers.checks import (
     check_length,
     check_tensor,
     check_values,
+    in_search_dtype,
     new_counts,
     pair_limit,
-    record_count,
     refuse_pairs,
     running_sum,
-    search_dtype,
     total_pairs,
 )
-from gpulab.layers.lattice import (
-    BASIS,
-    CELL,
-    DUAL,
-    MAX_IMAGES,
-    STEPS,
-    Periodicity,
-    check_lattices,
-    lattice_of,
-    parse_cell,
-    wrap,
-)
-from gpulab.layers.launch import OP_NAMESPACE, Boxes16, Points16, allocate, launch, packed, positive
-from gpulab.layers.tree import (
-    build_tree,
-    children_in,
-    lowest_bit,
-    next_leaf,
-    point_distances,
-    row_at,
-    row_in,
-    span_of,
-    start_walk,
-    within,
-)
+from gpulab.layers.lattice import Periodicity, check_lattices, parse_cell, wrap
+from gpulab.layers.launch import OP_NAMESPACE, allocate, launch
+from gpulab.layers.neighbor_kernels import NOTES, filter_candidates, find_neighbors, pad_pairs
+from gpulab.layers.tree import build_tree
 
 __all__ = ["NeighborList", "NeighborListResult", "neighbor_list"]
+
+TINY = 160  # atoms up to which trying every pair beats building a tree
 
 
 class NeighborListResult(NamedTuple):
@@ -58,254 +37,8 @@ class NeighborListResult(NamedTuple):
     num_pairs: torch.Tensor  # the true count, also with `max_pairs`
 
 
-@wp.func
-def pair_vector(start: Any, end: Any, shift: wp.vec3i, cell: wp.mat33d):
-    """The one formula that decides a pair. It is exactly antisymmetric, so both directions agree."""
-    if (shift[0] | shift[1] | shift[2]) == 0:
-        return end - start
-    # Two long vectors cancel here, which float32 cannot afford.
-    return type(start)(wp.vec3d(end) - wp.vec3d(start) + wp.vec3d(shift) * cell)
-
-
-@wp.func
-def is_listed(i: int, j: int, shift: wp.vec3i, half: bool):
-    if i != j:
-        return i < j or not half
-    leading = wp.where(shift[0] != 0, shift[0], wp.where(shift[1] != 0, shift[1], shift[2]))
-    return leading > 0 or (leading < 0 and not half)
-
-
-@wp.func
-def write_pairs(
-    i: int,
-    start: int,
-    stop: int,
-    positions: wp.array[Any],
-    periodic: bool,
-    cell: wp.mat33d,
-    edge_i: wp.array[wp.int64],
-    edge_j: wp.array[wp.int64],
-    shifts: wp.array[wp.vec3i],
-    vectors: wp.array[Any],
-    distances: wp.array[Any],
-):
-    """Complete an atom's pairs, of which `edge_j` and (if periodic) `shifts` are written."""
-    position = positions[i]
-    pair = positive(start)
-    while pair < stop:
-        shift = wp.vec3i(0)
-        if periodic:
-            shift = shifts[pair]
-        vector = pair_vector(position, positions[positive(edge_j[pair])], shift, cell)
-        edge_i[pair] = wp.int64(i)
-        shifts[pair] = shift
-        vectors[pair] = vector
-        distances[pair] = wp.length(vector)
-        pair += 1
-
-
-def find_neighbors(
-    first: int,
-    leaves: wp.array[Points16],
-    boxes: wp.array[Boxes16],
-    order: wp.array[wp.int64],
-    systems: wp.array[wp.int64],
-    lattices: wp.array2d[wp.mat33d],
-    images: wp.array[wp.vec2d],
-    wraps: wp.array[wp.vec3i],
-    wrapped: wp.array[wp.vec3],
-    positions: wp.array[wp.vec3],
-    batch: wp.array[wp.int64],
-    atoms_order: wp.array[wp.int64],
-    cutoff: float,
-    half: bool,
-    starts: wp.array[wp.int64],
-    edge_i: wp.array[wp.int64],
-    edge_j: wp.array[wp.int64],
-    shifts: wp.array[wp.vec3i],
-    vectors: wp.array[wp.vec3],
-    distances: wp.array[float],
-) -> None:
-    """Runs twice: with no pair arrays it counts into `starts`, then it writes from each atom's start."""
-    i = row_in(atoms_order, first + wp.tid())
-    counting = distances.shape[0] == 0
-    if counting and starts[0] < wp.int64(0):
-        starts[i + 1] = wp.int64(-1)
-        return
-    end = wp.int64(0)
-    if not counting:
-        if starts[i + 1] > wp.int64(distances.shape[0]):  # overflowing `max_pairs`
-            return
-        end = starts[i]
-    position = positions[i]
-    home = wrapped[i]
-    to_j, to_shifts, all_wraps = packed(edge_j), packed(shifts), packed(wraps)
-
-    # The images that the sphere overlaps: for most atoms of a large cell, only one.
-    periodic = lattices.shape[0] > 0
-    system, low, extent, cell = int(0), wp.vec3i(0), wp.vec3i(1), wp.mat33d()
-    if periodic:
-        system = lattice_of(batch, i, lattices.shape[0])
-        cell = lattices[system, CELL]
-        for axis in range(3):
-            dual = lattices[system, DUAL][axis]
-            fraction = wp.dot(dual, wp.vec3d(home))
-            reach = wp.length(dual) * wp.float64(cutoff + rounding_slack(home, cutoff))
-            low[axis] = int(wp.floor(fraction - reach))
-            extent[axis] = int(wp.floor(fraction + reach)) - low[axis] + 1
-        if not wp.isfinite(home):
-            extent = wp.vec3i(0)
-        if not images[system][0] <= wp.float64(MAX_IMAGES):  # only where the host could not look
-            extent = wp.vec3i(0)
-            end += wp.int64(MAX_ROWS) + wp.int64(1)
-
-    span = span_of(systems, batch, i, order.shape[0])
-    for number in range(extent[0] * extent[1] * extent[2]):
-        query, image_shift = type(home)(home), wp.vec3i(0)
-        if periodic:
-            layer = number // extent[2]
-            image = wp.vec3d(low + wp.vec3i(layer // extent[1], layer % extent[1], number % extent[2]))
-            query = type(home)(wp.vec3d(home) - image * lattices[system, BASIS])
-            image_shift = wp.vec3i(image * lattices[system, STEPS]) + wraps[i]
-        # The tree holds rounded, wrapped atoms. Within `slack` of the sphere only `pair_vector` can tell.
-        slack = rounding_slack(home, cutoff) + rounding_slack(query, cutoff)
-        outer, inner = (cutoff + slack) * (cutoff + slack), (cutoff - slack) * wp.abs(cutoff - slack)
-        walk = start_walk(boxes, order.shape[0], span, query, outer)
-        while True:
-            walk = next_leaf(boxes, walk, query, outer, False)
-            if walk.leaf < 0:
-                break
-            squares = point_distances(leaves, walk.leaf, query)
-            hits = within(squares, outer) & children_in(span, 1, walk.leaf)
-            # So is the atom itself in doubt, and any pair of a half list.
-            doubtful = hits & (wp.where(half, -1, ~within(squares, inner)) | within(squares, slack * slack))
-            while doubtful != 0:
-                lane = lowest_bit(doubtful)
-                doubtful &= doubtful - 1
-                j = positive(row_at(order, walk.leaf, lane))
-                shift = wp.vec3i(0)
-                if periodic:
-                    shift = image_shift - wraps[j]
-                listed = is_listed(i, j, shift, half)
-                if not (listed and wp.length(pair_vector(position, positions[j], shift, cell)) < cutoff):
-                    hits ^= 1 << lane
-            if counting:
-                end += wp.int64(wp.bit_count(hits))
-                continue
-            while hits != 0:
-                j = positive(row_at(order, walk.leaf, lowest_bit(hits)))
-                hits &= hits - 1
-                to_j[positive(end)] = wp.int64(j)
-                if periodic:
-                    to_shifts[positive(end)] = image_shift - all_wraps[j]
-                end += wp.int64(1)
-    if counting:
-        record_count(starts, i, end)
-    else:
-        write_pairs(
-            i,
-            int(starts[i]),
-            int(end),
-            packed(positions),
-            periodic,
-            cell,
-            packed(edge_i),
-            to_j,
-            to_shifts,
-            packed(vectors),
-            packed(distances),
-        )
-
-
-@wp.func
-def rounding_slack(point: Any, cutoff: Any):
-    epsilon = type(cutoff)(wp.where(type(cutoff)(1.0) + type(cutoff)(1e-10) == type(cutoff)(1.0), 1e-6, 1e-9))
-    return epsilon * (wp.max(wp.abs(point)) + cutoff)
-
-
-def filter_candidates(
-    first: int,
-    candidate_starts: wp.array[wp.int64],
-    candidate_j: wp.array[wp.int64],
-    candidate_shifts: wp.array[wp.vec3i],
-    cells: wp.array[wp.mat33d],
-    positions: wp.array[wp.vec3],
-    batch: wp.array[wp.int64],
-    cutoff: float,
-    starts: wp.array[wp.int64],
-    edge_i: wp.array[wp.int64],
-    edge_j: wp.array[wp.int64],
-    shifts: wp.array[wp.vec3i],
-    vectors: wp.array[wp.vec3],
-    distances: wp.array[float],
-) -> None:
-    """`find_neighbors` for a skin: the same two runs, over a longer list instead of the tree."""
-    i = first + wp.tid()
-    counting = distances.shape[0] == 0
-    periodic, cell = cells.shape[0] > 0, wp.mat33d()
-    if periodic:
-        cell = cells[lattice_of(batch, i, cells.shape[0])]
-    end, stop = int(0), int(0)
-    if not counting:
-        if starts[i + 1] > wp.int64(distances.shape[0]):  # overflowing `max_pairs`
-            return
-        end = int(starts[i])
-        stop = int(starts[i + 1])
-    position = positions[i]
-    atoms, from_j, from_shifts = packed(positions), packed(candidate_j), packed(candidate_shifts)
-    to_j, to_shifts = packed(edge_j), packed(shifts)
-    candidate, last = positive(candidate_starts[i]), int(candidate_starts[i + 1])
-    while candidate < last:
-        j = positive(from_j[candidate])
-        shift = wp.vec3i(0)
-        if periodic:
-            shift = from_shifts[candidate]
-        if end < stop:  # a miss is written too, then overwritten: cheaper than a branch
-            to_j[positive(end)] = wp.int64(j)
-            to_shifts[positive(end)] = shift
-        end += int(wp.length(pair_vector(position, atoms[j], shift, cell)) < cutoff)
-        candidate += 1
-    if counting:
-        starts[i + 1] = wp.int64(end)
-    else:
-        write_pairs(
-            i,
-            int(starts[i]),
-            end,
-            atoms,
-            periodic,
-            cell,
-            packed(edge_i),
-            to_j,
-            to_shifts,
-            packed(vectors),
-            packed(distances),
-        )
-
-
-def pad_pairs(
-    first: int,
-    cutoff: float,
-    starts: wp.array[wp.int64],
-    edge_i: wp.array[wp.int64],
-    edge_j: wp.array[wp.int64],
-    shifts: wp.array[wp.vec3i],
-    vectors: wp.array[wp.vec3],
-    distances: wp.array[float],
-) -> None:
-    slot = first + wp.tid()
-    total = starts[starts.shape[0] - 1]
-    overflowed = total > wp.int64(distances.shape[0])
-    if overflowed or wp.int64(slot) >= total:
-        edge_i[slot] = wp.int64(-1)
-        edge_j[slot] = wp.int64(-1)
-        shifts[slot] = wp.vec3i(0)
-        vectors[slot] = type(vectors[0])(wp.where(overflowed, type(cutoff)(wp.nan), type(cutoff)(0.0)))
-        distances[slot] = wp.where(overflowed, type(cutoff)(wp.nan), cutoff)
-
-
 def empty_pairs(size: Any, like: torch.Tensor, make: Any = allocate) -> list[torch.Tensor]:
-    layouts = ((2, size), torch.int64), ((size, 3), torch.int32), ((size, 3), like.dtype), ((size,), like.dtype)
+    layouts = ((size, 3), like.dtype), ((size,), like.dtype), ((2, size), torch.int64), ((size, 3), torch.int32)
     return [make(shape, dtype=dtype, device=like.device) for shape, dtype in layouts]
 
 
@@ -328,36 +61,48 @@ def neighbor_list_op(
     positions = positions.contiguous()
     if max_pairs is not None:
         refuse_pairs(max_pairs, max_pairs, pair_bytes, "max_pairs", positions.device)
+    if may_wait and candidate_j is None:  # a skin has checked already
+        check_values("positions", positions, "batch", batch)
+
     kernel: Any = filter_candidates
-    search: tuple[Any, ...] = ()
-    if candidate_starts is not None:
+    search: tuple[Any, ...]
+    if candidate_j is not None:
         cells = None if cell is None else cell.double().reshape(-1, 3, 3).contiguous()
-        search = (candidate_starts, candidate_j, candidate_shifts, cells, positions, batch, cutoff)
-    elif atoms:
-        if may_wait:
-            check_values("positions", positions, "batch", batch)
+        search = (
+            candidate_starts,
+            candidate_j,
+            candidate_shifts,
+            cells,
+            torch.empty_like(candidate_j, dtype=torch.uint8),
+        )
+    elif atoms == 0 or (atoms <= TINY and cell is None and batch is None):
+        search = None, None, None, None, positions.new_empty(atoms * atoms, dtype=torch.uint8)
+    else:
         periodic = wrap(positions, cutoff, cell, pbc, axes, batch)
         if may_wait and cell is not None:
             check_lattices(periodic, cell, batch, cutoff, pair_bytes)
         tree = build_tree(periodic.wrapped, batch)
         # A CUDA warp wants neighboring atoms; a CPU core wants to write the result front to back.
         atoms_order = tree.order if positions.is_cuda else None
-        kernel, search = find_neighbors, (*tree, *periodic, positions, batch, atoms_order, cutoff, half)
+        notes = allocate((atoms, NOTES, 2), torch.int32, positions.device)
+        epsilon = 1e-6 if positions.dtype == torch.float32 else 1e-10  # many times the rounding
+        kernel, search = find_neighbors, (*tree, *periodic, atoms_order, notes, epsilon)
+    search += positions, batch, cutoff, half
 
     starts = new_counts(atoms, pair_limit(pair_bytes, positions.device) if may_wait else 2**62, positions.device)
-    launch(kernel, atoms, positions, *search, starts, None, None, None, None, None, grain=512)
+    launch(kernel, atoms, positions, *search, starts, None, None, None, None, None, grain=1024)
     if may_wait:
         total = total_pairs(starts, pair_bytes, cause)
     else:
         running_sum(starts)
     size = total if max_pairs is None else max_pairs
-    edge_index, shifts, vectors, distances = empty_pairs(size, positions)
+    vectors, distances, edge_index, shifts = empty_pairs(size, positions)
     outputs = (starts, *edge_index.unbind(), shifts, vectors, distances)
     if size:
-        launch(kernel, atoms, positions, *search, *outputs, grain=256)
+        launch(kernel, atoms, positions, *search, *outputs, grain=512)
     if max_pairs is not None:
         launch(pad_pairs, size, positions, cutoff, *outputs, grain=2**17)
-    return edge_index, shifts, vectors, distances, starts[-1].clone()
+    return vectors, distances, edge_index, shifts, starts[-1].clone()
 
 
 @neighbor_list_op.register_fake
@@ -389,10 +134,10 @@ def save_pairs(ctx: Any, inputs: tuple[Any, ...], output: tuple[torch.Tensor, ..
 
 def pair_gradients(ctx: Any, *grads: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
     """Plain torch on the saved outputs, so autograd can differentiate it again."""
-    batch, edge_index, shifts, vectors, distances = ctx.saved_tensors
-    pull = torch.zeros_like(vectors) if grads[2] is None else grads[2]
-    if grads[3] is not None:  # a pair at distance zero has no direction, and pulls with zero
-        pull = pull + vectors * (grads[3] / torch.where(distances == 0, torch.inf, distances))[:, None]
+    batch, vectors, distances, edge_index, shifts = ctx.saved_tensors
+    pull = torch.zeros_like(vectors) if grads[0] is None else grads[0]
+    if grads[1] is not None:  # a pair at distance zero has no direction, and pulls with zero
+        pull = pull + vectors * (grads[1] / torch.where(distances == 0, torch.inf, distances))[:, None]
     i, j = edge_index
     if ctx.padded:  # unused slots go to a spare row, which is dropped
         i, j = i % (ctx.atoms + 1), j % (ctx.atoms + 1)
@@ -419,7 +164,7 @@ def parse_atoms(positions: Any, cell: Any, pbc: Periodicity, batch: Any) -> tupl
     if positions.ndim != 2 or positions.shape[1] != 3 or positions.shape[0] > MAX_ROWS:
         raise ValueError(f"positions must have shape (N, 3), N up to {MAX_ROWS:,}, got {tuple(positions.shape)}")
     batch = None if batch is None else check_batch("batch", batch, positions)
-    return positions.to(search_dtype(positions.dtype)), *parse_cell(positions, cell, pbc, batch), batch
+    return in_search_dtype(positions), *parse_cell(positions, cell, pbc, batch), batch
 
 
 def parse_options(cutoff: Any, half: Any, max_pairs: Any, dtype: torch.dtype) -> tuple[float, bool, int | None]:
@@ -430,7 +175,7 @@ def parse_options(cutoff: Any, half: Any, max_pairs: Any, dtype: torch.dtype) ->
 
 
 def as_result(outputs: tuple[torch.Tensor, ...], dtype: torch.dtype) -> NeighborListResult:
-    edge_index, shifts, vectors, distances, num_pairs = outputs
+    vectors, distances, edge_index, shifts, num_pairs = outputs
     if vectors.dtype != dtype:
         vectors, distances = vectors.to(dtype), distances.to(dtype)
     return NeighborListResult(edge_index, shifts, vectors, distances, num_pairs)
@@ -495,12 +240,14 @@ class NeighborList(torch.nn.Module):
         positions = positions.detach()
         settings = (*system, self.cutoff, self.skin, self.half_list, positions.shape, positions.dtype, positions.device)
         if (saved := self._saved) is not None and all(map(same_value, settings, saved[1])):
-            moves = positions - saved[0] if positions.is_cuda else positions.numpy() - saved[0].numpy()
-            if ((moves * moves).sum(1) <= (self.skin / 2) ** 2).all():
+            x, y, z = (positions - saved[0] if positions.is_cuda else positions.numpy() - saved[0].numpy()).T
+            if (x * x + y * y + z * z).max() <= (self.skin / 2) ** 2:
                 return saved[2]
         settings = tuple(value.detach().clone() if isinstance(value, torch.Tensor) else value for value in settings)
         reach = (self.cutoff + self.skin) * (1 + 1e-5)  # rounding must not eat into the skin
-        (i, j), shifts, *_ = neighbor_list_op(positions, *settings[:4], reach, self.half_list, None, None, None, None)
+        _, _, (i, j), shifts, _ = neighbor_list_op(
+            positions, *settings[:4], reach, self.half_list, None, None, None, None
+        )
         candidates = torch.searchsorted(i, torch.arange(len(positions) + 1, device=i.device)), j, shifts
         self._saved = positions.clone(), settings, candidates
         self.searches += 1

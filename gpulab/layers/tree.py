@@ -79,7 +79,7 @@ def curve_order(points: torch.Tensor) -> torch.Tensor:
     """A permutation that puts nearby points next to each other."""
     count = len(points)
     slot_bits = count.bit_length()
-    bits = min(slot_bits // 2 + 4, (56 - slot_bits) // 3)
+    bits = min(2 * slot_bits // 3, (56 - slot_bits) // 3)
     center = points[:: count // 64 + 1].nanmedian(0, keepdim=True).values
     # Each further pass resolves finer cells. The CPU looks whether it needs them; CUDA cannot wait.
     for passes in (2,) if points.is_cuda else (1, 3):

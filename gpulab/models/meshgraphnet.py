@@ -77,11 +77,11 @@ class MeshGraphNet(nn.Module):
         self._check_shapes(node_features, edge_features, edge_index)
         graph = self._graph(edge_index.long(), len(node_features))
 
-        def run(function: Callable[..., Any], *args: Any) -> Any:
+        def run(function: Any, *args: Any) -> Any:
             recompute = self.low_memory and torch.is_grad_enabled()
             return checkpoint(function, *args, use_reentrant=False) if recompute else function(*args)
 
-        def encode_and_first_block() -> tuple[torch.Tensor, Pieces]:
+        def encode_and_first_block() -> Any:
             edges = [run(self.edge_encoder, piece) for piece in edge_features.split(graph.piece_size)]
             return self.blocks[0](graph, self.node_encoder(node_features), edges)
 

@@ -11,7 +11,7 @@ import os
 import sys
 import types
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import nn
@@ -126,7 +126,7 @@ class FusedGraph:
         self.ends = torch.stack([2 * edge_index[0], 2 * edge_index[1] + 1], 1).split(self.piece_size)
 
     def update_edges(self, mlp: nn.Sequential, x: torch.Tensor, pieces: Pieces) -> tuple[Pieces, torch.Tensor]:
-        first, *rest = mlp
+        first, *rest = cast(Any, mlp)
         edge_weight, source_weight, destination_weight = first.weight.chunk(3, 1)
         # W [e, x_s, x_d] = W_e e + W_s x_s + W_d x_d: project each node once, not once for each edge.
         bias = nn.functional.pad(first.bias, (x.shape[1], 0))

@@ -46,7 +46,7 @@ class SchNet(nn.Module):
         super().__init__()
         if hidden < 2 or layers < 1 or radial < 2 or not cutoff > 0:
             raise ValueError(
-                f"need hidden >= 2, layers >= 1, radial >= 2 and cutoff > 0, got {hidden}, {layers}, {radial} and {cutoff}"
+                f"need hidden >= 2, layers >= 1, radial >= 2, cutoff > 0, got {hidden, layers, radial, cutoff}"
             )
         self.cutoff, self.radial = cutoff, radial
         self.neighbors = gpulab.NeighborList(cutoff) if neighbors is None else neighbors

@@ -27,7 +27,8 @@ def check_close(actual: Any, expected: Any, tolerance: float) -> None:
     if wrong.any():
         place = tuple(np.argwhere(wrong)[0].tolist())
         raise AssertionError(
-            f"{wrong.sum():,} of {wrong.size:,} values differ. At {place}: {actual[place]:.8g}, expected {expected[place]:.8g}"
+            f"{wrong.sum():,} of {wrong.size:,} values differ. "
+            f"At {place}: {actual[place]:.8g}, expected {expected[place]:.8g}"
         )
 
 

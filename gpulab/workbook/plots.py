@@ -118,7 +118,7 @@ def plot_bars(timings: Timings, baseline: str | None, xlabel: str = "", axes: Ax
 
 def plot_breakdowns(breakdowns: Mapping[str, Breakdown], groups: int = 6) -> Axes:
     """One stacked bar per profile (two on a GPU: its own timeline and the host's). Waits and copies are hatched."""
-    bars = {}
+    bars: dict[str, dict[str, float]] = {}
     for label, result in breakdowns.items():
         bars |= (
             {f"{label}, GPU": result.device, f"{label}, host": result.host} if result.device else {label: result.host}

@@ -74,7 +74,8 @@ def load_pdb(path: Path) -> Any:
     """ASE reads the first model, once each atom's element is settled and one alternate location is left."""
     import ase.io
 
-    lines, locations = [], {}  # type: list[str], dict[str, str]
+    lines = []
+    locations: dict[str, str] = {}
     for line in path.read_text().splitlines():
         if line.startswith("END"):
             break

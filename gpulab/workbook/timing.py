@@ -57,7 +57,8 @@ class Timings:
 
     def table(self) -> Table:
         """Speed-ups are over the first contender that ran on each workload."""
-        rows, baselines = [], {}
+        rows = []
+        baselines: dict[tuple[str, float], float] = {}
         for m in self.measurements:
             if m.status != "ok":
                 rows.append([m.workload, m.name, m.status, "", "", "", m.reason])

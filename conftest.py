@@ -1,0 +1,54 @@
+"""Settings shared by the unit tests and by nbval."""
+
+import os
+from collections.abc import Iterator
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+from gpulab.workbook.machine import gpu_required
+
+if not torch.cuda.is_available():
+    os.environ.setdefault("TRITON_INTERPRET", "1")
+if os.environ.get("GPULAB_WARP_DEBUG"):  # checks the bounds of every array access
+    import warp
+
+    warp.config.mode = "debug"
+
+# GPULAB_EXAMPLES=5000 turns the quick, seeded random tests into a long, unseeded hunt.
+examples = int(os.environ.get("GPULAB_EXAMPLES", "0"))
+settings.register_profile(
+    "gpulab",
+    max_examples=examples or 60,
+    derandomize=not examples,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("gpulab")
+
+
+@pytest.fixture
+def cuda() -> torch.device:
+    if not torch.cuda.is_available():
+        (pytest.fail if gpu_required() else pytest.skip)("needs a CUDA device")
+    return torch.device("cuda", 0)
+
+
+@pytest.fixture(params=["cpu", "cuda"])
+def device(request: pytest.FixtureRequest) -> torch.device:
+    return request.getfixturevalue("cuda") if request.param == "cuda" else torch.device("cpu")
+
+
+@pytest.fixture
+def restore_threads() -> Iterator[None]:
+    threads = torch.get_num_threads()
+    yield
+    torch.set_num_threads(threads)
+
+
+def pytest_collectstart(collector: pytest.Collector) -> None:
+    """Times and hardware are shown as HTML or pictures. All printed text is compared exactly."""
+    if hasattr(collector, "skip_compare"):
+        collector.skip_compare += ("text/html", "stderr")

@@ -1,0 +1,94 @@
+"""What can be known about the CUDA kernels without a GPU. `python -m gpulab.benchmarks.resources` prints it."""
+
+import importlib
+import os
+import re
+import subprocess
+import tempfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+import warp as wp
+
+from gpulab.layers.launch import kernel_for
+from gpulab.layers.layer_norm_triton import tile_for, triton_kernels
+from gpulab.workbook.display import Table
+
+ARCHITECTURES = (80, 90)
+
+
+class Resources(NamedTuple):
+    kernel: str
+    dtype: str
+    architecture: int
+    registers: int
+    local_bytes: int  # stack and local memory, where spills go
+
+
+def warp_kernels() -> Iterator[Callable[..., None]]:
+    """Every function of the layers that `launch` can run."""
+    for path in sorted((Path(__file__).parents[1] / "layers").glob("*.py")):
+        module = importlib.import_module(f"gpulab.layers.{path.stem}")
+        for value in vars(module).values():
+            if (
+                hasattr(value, "__code__")
+                and value.__module__ == module.__name__
+                and value.__code__.co_varnames[:1] == ("first",)
+            ):
+                yield value
+
+
+def read_cubin(path: Path) -> tuple[int, int]:
+    tool = Path(importlib.import_module("triton").__path__[0], "backends/nvidia/bin/cuobjdump")
+    report = subprocess.run([tool, "--dump-resource-usage", path], capture_output=True, text=True, check=True).stdout
+    ((registers, stack, local),) = re.findall(r"REG:(\d+) STACK:(\d+) SHARED:\d+ LOCAL:(\d+)", report)
+    return int(registers), int(stack) + int(local)
+
+
+def compile_warp(folder: Path) -> Iterator[Resources]:
+    wp.config.log_level = wp.LOG_WARNING
+    for function in warp_kernels():
+        for dtype in ("float32", "float64"):
+            module = kernel_for(function, getattr(torch, dtype)).module
+            for architecture in ARCHITECTURES:
+                (cubin,) = wp.compile_aot_module(
+                    module, arch=architecture, module_dir=folder / module.name, use_ptx=False
+                )
+                yield Resources(function.__name__, dtype, architecture, *read_cubin(cubin))
+
+
+def compile_triton(folder: Path) -> Iterator[Resources]:
+    import triton
+    from triton.backends.compiler import GPUTarget
+
+    for kernel in triton_kernels():
+        for dtype, width in (("fp32", 128), ("fp16", 128), ("bf16", 128), ("fp32", 37), ("fp32", 8192)):
+            *sizes, (_, warps) = tile_for(width).items()
+            types = {"rows": "i32", "width": "i32", "eps": "fp32", "ROWS": "constexpr", "COLUMNS": "constexpr"}
+            types |= dict.fromkeys(("weight", "bias", "partial_sums"), "*fp32")
+            signature = {name: types.get(name, f"*{dtype}") for name in kernel.arg_names}
+            # At a real launch, Triton specializes on pointers and sizes that are multiples of 16.
+            aligned = [
+                name for name, kind in signature.items() if kind[0] == "*" or (name == "width" and width % 16 == 0)
+            ]
+            hints = {(kernel.arg_names.index(name),): [["tt.divisibility", 16]] for name in aligned}
+            for architecture in ARCHITECTURES:
+                source = triton.compiler.ASTSource(kernel, signature, dict(sizes), hints)
+                compiled = triton.compile(source, GPUTarget("cuda", architecture, 32), {"num_warps": warps})
+                (folder / "triton.cubin").write_bytes(compiled.asm["cubin"])
+                yield Resources(
+                    kernel.__name__, f"{dtype} x {width}", architecture, *read_cubin(folder / "triton.cubin")
+                )
+
+
+def compile_all() -> list[Resources]:
+    """Needs a process in which Triton is not interpreting."""
+    with tempfile.TemporaryDirectory() as folder:
+        return [*compile_warp(Path(folder)), *compile_triton(Path(folder))]
+
+
+if __name__ == "__main__":
+    os.environ.pop("TRITON_INTERPRET", None)
+    print(Table(Resources._fields, compile_all()))

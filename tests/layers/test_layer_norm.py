@@ -1,0 +1,271 @@
+import copy
+import pickle
+import sys
+import types
+import warnings
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from gpulab import LayerNorm, replace_layer_norms
+from gpulab.layers import layer_norm
+from gpulab.workbook import check_close
+from gpulab.workbook.machine import gpu_required
+from tests.doubles import transformer_engine_double as double
+from tests.helpers import rand, run_python
+
+TOLERANCE = {torch.float32: 2e-5, torch.float16: 3e-3, torch.bfloat16: 3e-2}
+
+
+@pytest.fixture(autouse=True)
+def forget_imports():
+    yield
+    layer_norm.import_failure.cache_clear()
+    layer_norm.warn_once.cache_clear()
+
+
+@pytest.fixture
+def any_device_will_do(monkeypatch):
+    monkeypatch.setattr(layer_norm, "device_obstacle", lambda backend, device: None)
+    for name in ("transformer_engine", "transformer_engine.pytorch"):
+        monkeypatch.delitem(sys.modules, name, raising=False)
+
+
+@pytest.fixture(params=["double", "real"])
+def engine(request, monkeypatch):
+    """The device on which Transformer Engine, or its double, is ready to run."""
+    return use_engine(request, monkeypatch, request.param)
+
+
+def use_engine(request, monkeypatch, which):
+    if which == "real":
+        device = request.getfixturevalue("cuda")
+        if failure := layer_norm.import_failure("transformer_engine"):
+            (pytest.fail if gpu_required() else pytest.skip)(f"needs Transformer Engine: {failure}")
+        return device
+    request.getfixturevalue("any_device_will_do")
+    monkeypatch.setitem(sys.modules, "transformer_engine", types.ModuleType("transformer_engine"))
+    monkeypatch.setitem(sys.modules, "transformer_engine.pytorch", double)
+    return torch.device("cpu")
+
+
+@pytest.fixture(params=["torch on cpu", "torch on cuda", "triton", "double", "real"])
+def make(request, monkeypatch):
+    """Builds a layer with random parameters, on each back end in turn."""
+    if request.param in ("double", "real"):
+        backend, device = "transformer_engine", use_engine(request, monkeypatch, request.param)
+    elif request.param == "triton":
+        pytest.importorskip("triton")
+        backend, device = "triton", "cuda" if torch.cuda.is_available() else "cpu"
+    else:
+        backend, device = "torch", request.getfixturevalue("cuda") if "cuda" in request.param else "cpu"
+    return lambda shape: randomized(LayerNorm(shape, device=device, backend=backend))
+
+
+def randomized(layer):
+    for seed, parameter in enumerate(layer.parameters()):
+        parameter.data.copy_(rand(*parameter.shape, seed=seed) + 0.5)
+    return layer
+
+
+def in_float64(layer, x):
+    reference = nn.LayerNorm(
+        layer.normalized_shape, layer.eps, layer.elementwise_affine, layer.bias is not None, dtype=torch.float64
+    )
+    reference.load_state_dict(layer.state_dict())
+    return reference, x.detach().cpu().double().requires_grad_()
+
+
+def check_layer(layer, x, run=lambda layer, x: layer(x), tolerance=None):
+    def everything(layer, x):
+        y = run(layer, x)
+        return y, *torch.autograd.grad(y, [x, *layer.parameters()], (rand(*y.shape, seed=5) - 0.3).bfloat16().to(y))
+
+    x = x.to(next(layer.parameters(), x).device).requires_grad_()
+    ours = everything(layer, x)
+    assert ours[0].dtype == x.dtype
+    for actual, expected in zip(ours, everything(*in_float64(layer, x)), strict=True):
+        check_close(actual, expected, tolerance or TOLERANCE[x.dtype])
+
+
+@pytest.mark.parametrize("dtype", TOLERANCE)
+@pytest.mark.parametrize(
+    "rows, shape", [((1,), (128,)), ((149,), (128,)), ((3, 7), (37,)), ((5,), (2500,)), ((9,), (3, 5)), ((), (6,))]
+)
+def test_every_gradient_matches_float64(make, rows, shape, dtype):
+    check_layer(make(shape), rand(*rows, *shape, dtype=dtype))
+
+
+def test_a_large_mean_strides_and_no_rows(make):
+    check_layer(make(128), 300 + rand(20, 128), tolerance=2e-3)
+    check_layer(make(8), rand(16, 20).T[::2, ::2])
+    check_layer(make(8), rand(0, 8))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_autocast_keeps_the_inputs_dtype(make, dtype):
+    def run(layer, x):
+        with torch.autocast(x.device.type, torch.bfloat16):
+            return layer(x)
+
+    check_layer(make(16), rand(5, 16, dtype=dtype), run)
+
+
+def second_derivative(layer, x):
+    return layer(x) + torch.autograd.grad(layer(x).pow(3).sum(), x, create_graph=True)[0]
+
+
+def second_backward(layer, x):
+    y = layer(x)
+    torch.autograd.grad(y.sum(), x, retain_graph=True)
+    return y
+
+
+RUNS = {
+    "second derivative": second_derivative,
+    "second backward pass": second_backward,
+    "output changed in place": lambda layer, x: layer(x).relu_(),
+    "used twice": lambda layer, x: layer(layer(x) * x),
+    "checkpointed": lambda layer, x: checkpoint(lambda x: layer(x.sin()), x, use_reentrant=False),
+}
+
+
+@pytest.mark.parametrize("run", RUNS)
+def test_harder_uses_of_autograd(make, run):
+    check_layer(make(16), rand(5, 16), RUNS[run], tolerance=1e-4)
+
+
+def test_frozen_inputs_and_inference(make):
+    layer = make(16)
+    x = rand(5, 16, device=layer.weight.device)
+    reference, x64 = in_float64(layer, x)
+    for mode in (torch.no_grad, torch.inference_mode):
+        with mode():
+            check_close(layer(x), reference(x64), 1e-5)
+    check_close(
+        *(torch.autograd.grad(norm(v).square().sum(), norm.weight)[0] for norm, v in ((layer, x), (reference, x64))),
+        1e-5,
+    )
+    layer.requires_grad_(False)
+    check_close(
+        *(
+            torch.autograd.grad(norm(v).square().sum(), v)[0]
+            for norm, v in ((layer, x.requires_grad_()), (reference, x64))
+        ),
+        1e-4,
+    )
+
+
+def test_gradients_reach_the_parameters_after_moves_and_copies(make):
+    layer = make(16)
+    check_layer(layer, rand(5, 16))
+    check_layer(copy.deepcopy(layer), rand(5, 16))
+    check_layer(pickle.loads(pickle.dumps(layer)), rand(5, 16))
+    layer.load_state_dict({name: 2 * value for name, value in layer.state_dict().items()}, assign=True)
+    check_layer(layer, rand(5, 16))
+    check_layer(layer.to(torch.bfloat16), rand(5, 16, dtype=torch.bfloat16))
+    check_layer(layer, rand(5, 16), tolerance=3e-2)
+
+
+def test_auto_uses_the_engine_where_it_can_serve(engine):
+    x = rand(5, 16, device=engine)
+    assert LayerNorm(16, device=engine).backend_for(x) == "transformer_engine"
+    for options, values in (
+        ({"bias": False}, x),
+        ({"elementwise_affine": False}, x),
+        ({"dtype": torch.float64}, x.double()),
+    ):
+        layer = randomized(LayerNorm(16, device=engine, **options))
+        assert layer.backend_for(values) == "torch"
+        check_layer(layer, values, tolerance=2e-5)
+        with pytest.raises(RuntimeError, match="cannot run: it (needs a weight|has no float64)"):
+            LayerNorm(16, device=engine, backend="transformer_engine", **options)(values)
+    layer = randomized(LayerNorm(16, device=engine))
+    check_close(torch.compile(layer, fullgraph=True, backend="aot_eager")(x), layer(x), 1e-5)
+    check_close(torch.func.vmap(layer)(x), layer(x), 1e-5)
+
+
+def test_both_passes_go_through_the_library(request, monkeypatch):
+    use_engine(request, monkeypatch, "double")
+    monkeypatch.setattr(double, "calls", {"forward": 0, "backward": 0})
+    LayerNorm(16)(rand(5, 16).requires_grad_()).sum().backward()
+    assert double.calls == {"forward": 1, "backward": 1}
+
+
+def test_checkpoints_load_strictly_both_ways(engine):
+    def model(norm):
+        return nn.ModuleDict({"deep": nn.Sequential(nn.ModuleDict({"any_name": norm}))})
+
+    __import__("transformer_engine.pytorch")
+    for theirs in (sys.modules["transformer_engine.pytorch"].LayerNorm(16, device=engine), nn.LayerNorm(16)):
+        state, ours = model(randomized(theirs)).state_dict(), LayerNorm(16)
+        keys = list(state)
+        model(ours).load_state_dict(state, strict=True)
+        assert torch.equal(ours.weight, theirs.weight.cpu()) and list(state) == keys
+    nn.LayerNorm(16).load_state_dict(ours.state_dict(), strict=True)
+
+
+@pytest.mark.parametrize("error", ["RuntimeError", "FileNotFoundError", "AssertionError", "ImportError"])
+def test_a_broken_install_warns_once(any_device_will_do, tmp_path, monkeypatch, error):
+    (tmp_path / "transformer_engine.py").write_text(f"raise {error}('no libcudnn')")
+    monkeypatch.syspath_prepend(tmp_path)
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        for _ in range(3):
+            check_layer(LayerNorm(4), rand(2, 4))
+    assert [f"{error}: no libcudnn" in str(warning.message) for warning in caught] == [True]
+    with pytest.raises(RuntimeError, match="no libcudnn.*pip install"):
+        LayerNorm(4, backend="transformer_engine")(rand(2, 4))
+
+
+def test_a_named_back_end_never_falls_back_on_the_cpu():
+    assert LayerNorm(4).backend_for(rand(2, 4)) == "torch"
+    with pytest.raises(RuntimeError, match="cannot run"):
+        LayerNorm(4, backend="transformer_engine")(rand(2, 4))
+    code = "import torch, gpulab\ntry: gpulab.LayerNorm(4, backend='triton')(torch.ones(4))\nexcept RuntimeError as e: print(e)"
+    assert "'triton' back end cannot run" in run_python(code, TRITON_INTERPRET=None)
+
+
+@pytest.mark.parametrize("options", [{"bias": False}, {"elementwise_affine": False}])
+def test_triton_without_parameters(options):
+    pytest.importorskip("triton")
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    check_layer(randomized(LayerNorm(20, backend="triton", device=device, **options)), rand(7, 20, device=device))
+
+
+def test_bad_input_is_named():
+    with pytest.raises(ValueError, match="backend.*'apex'"):
+        LayerNorm(4, backend="apex")
+    with pytest.raises(ValueError, match=r"\(4,\), got \(2, 8\)"):
+        LayerNorm(4)(rand(2, 8))
+    with pytest.raises(TypeError, match="int64"):
+        LayerNorm(4)(torch.arange(4))
+
+
+class OwnForward(nn.LayerNorm):
+    def forward(self, x):
+        return 2 * super().forward(x)
+
+
+class OwnConstructor(nn.LayerNorm):
+    def __init__(self):
+        super().__init__(4, eps=0.1)
+
+    def width(self):
+        return 4
+
+
+def test_replace_layer_norms():
+    shared, seen = randomized(nn.LayerNorm(4, eps=0.01)), []
+    model = nn.Sequential(shared, nn.Sequential(OwnForward(4), shared), OwnConstructor()).eval()
+    parameters, before = list(model.parameters()), model(rand(3, 4))
+    hook = shared.register_forward_hook(lambda *_: seen.append(1))
+    assert replace_layer_norms(model, "torch") is model
+    assert [isinstance(norm, LayerNorm) for norm in (model[0], *model[1], model[2])] == [True, False, True, True]
+    assert all(a is b for a, b in zip(parameters, model.parameters(), strict=True))
+    assert torch.equal(model(rand(3, 4)), before) and seen == [1, 1] and model[2].width() == 4
+    hook.remove()
+    assert torch.equal(pickle.loads(pickle.dumps(model))(rand(3, 4)), before)
+    assert replace_layer_norms(model, "triton")[2].backend == "triton"
+    assert isinstance(replace_layer_norms(nn.LayerNorm(4)), LayerNorm)
