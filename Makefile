@@ -21,6 +21,7 @@ LESSONS ?= notebooks/*.ipynb
 notebooks: $(VENV)/installed
 	$(BIN)/jupyter nbconvert --execute --inplace --coalesce-streams \
 		--ExecutePreprocessor.record_timing=False --ExecutePreprocessor.store_widget_state=False $(LESSONS)
+	$(BIN)/jupyter nbconvert --inplace --TagRemovePreprocessor.remove_all_outputs_tags slider $(LESSONS)
 
 $(VENV)/installed: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "gpulab needs Python 3.11 or newer: make PYTHON=python3.11")'

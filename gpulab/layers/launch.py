@@ -67,29 +67,37 @@ def kernel_for(function: Callable[..., None], dtype: torch.dtype) -> wp.Kernel:
     return wp.kernel(twin, module="unique", module_options=KERNEL_OPTIONS)
 
 
+def new_command(function: Callable[..., None], like: torch.Tensor) -> wp.Launch:
+    """Compile if need be, quietly, and make a launch whose arguments belong to nobody else."""
+    with compile_lock:
+        level, wp.config.log_level = wp.config.log_level, wp.LOG_WARNING
+        try:
+            command = wp.Launch(kernel_for(function, like.dtype), wp.get_device(str(like.device)))
+        finally:
+            wp.config.log_level = level
+    for number, arg in enumerate(command.kernel.adj.args):
+        if hasattr(arg.type, "ndim"):  # Warp's default descriptor is shared between launches
+            descriptor = wp.from_torch(torch.empty([0] * arg.type.ndim, device="cpu"), return_ctype=True)
+            command.set_param_at_index_from_ctype(number, descriptor)
+    return command
+
+
 def bind(function: Callable[..., None], like: torch.Tensor, args: tuple[Any, ...]) -> wp.Launch:
     """This thread's launch of a kernel, pointed at new arguments: several times cheaper than
     `wp.launch` with `wp.from_torch`, which is what a small search would spend its time on."""
     commands: dict[Any, Any] = vars(this_thread)
     key = function, like.dtype, like.device
     if key not in commands:
-        with compile_lock:
-            level, wp.config.log_level = wp.config.log_level, wp.LOG_WARNING
-            try:
-                commands[key] = wp.Launch(kernel_for(function, like.dtype), wp.get_device(str(like.device)))
-            finally:
-                wp.config.log_level = level
-        for param, arg in zip(commands[key].params[1:], commands[key].kernel.adj.args, strict=True):
-            param.ndim = getattr(arg.type, "ndim", 0)
+        commands[key] = new_command(function, like)
     for param, arg in zip(commands[key].params[2:], args, strict=True):
         if arg is None:
             param.data = param.shape[0] = 0
-        elif param.ndim:
+        elif isinstance(arg, (int, float)):
+            param.value = arg
+        else:
             param.data, shape, strides = arg.data_ptr(), arg.shape, arg.stride()
             for axis in range(param.ndim):
                 param.shape[axis], param.strides[axis] = shape[axis], strides[axis] * arg.itemsize
-        else:
-            param.value = arg
     return commands[key]
 
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 if TYPE_CHECKING:
-    import triton.language as tl
+    pass
 
 TILE = 2048  # values that a program holds at once: 16 rows of 128
 MAX_TRITON_WIDTH = 8192

@@ -9,7 +9,7 @@ from scipy.spatial import KDTree
 
 def as_array(values: Any) -> np.ndarray:
     """Any tensor or array on the host, floats as float64."""
-    tensor = torch.as_tensor(values).detach().cpu()
+    tensor = (values if isinstance(values, torch.Tensor) else torch.tensor(np.array(values))).detach().cpu()
     return (tensor.double() if tensor.is_floating_point() else tensor).numpy()
 
 

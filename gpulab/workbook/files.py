@@ -63,4 +63,5 @@ def read_file(name: FileName, readers: Mapping[str, Callable[[Path], Loaded]]) -
         cause = (
             str(error) if type(error) is ValueError else f"not a valid {suffix} file ({type(error).__name__}: {error})"
         )
+        cause = re.sub(r"\S*input\.\w+:", "line ", cause)  # the copy's name would only confuse
         raise ValueError(f"Cannot read {path}: {cause}") from error

@@ -8,9 +8,12 @@ import matplotlib.pyplot as plt
 import numpy as np
 from cycler import cycler
 from matplotlib.axes import Axes
+from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
+from gpulab.workbook.display import note, notebook_shell
 from gpulab.workbook.profiling import COPIES, REST, WAITS, Breakdown, largest
+from gpulab.workbook.results import recorded
 from gpulab.workbook.timing import Timings
 
 # Okabe and Ito's colors, which the color-blind can tell apart.
@@ -43,6 +46,8 @@ def show(caption: str) -> None:
     """Finish the current figure. The caption says whether it is measured, on what, and in which dtype."""
     figure = plt.gcf()
     figure.supxlabel(textwrap.fill(caption, int(14 * figure.get_figwidth())), fontsize=8.5, color="#444444")
+    if shell := notebook_shell():  # nbval compares a figure's text, which would hold its size
+        shell.display_formatter.formatters["text/plain"].for_type(Figure, lambda _, out, cycle: out.text("<figure>"))
     plt.show()
 
 
@@ -114,6 +119,29 @@ def plot_bars(timings: Timings, baseline: str | None, xlabel: str = "", axes: Ax
     axes.set_ylabel(f"time relative to\n{baseline}\n(lower is better)" if baseline else "peak memory (GB)")
     axes.grid(axis="x", visible=False)
     return axes
+
+
+def show_recorded(benchmark: str, baseline: str, starting: str = "", dtype: str = "float32") -> None:
+    """Draw a benchmark's workloads from each file in `data/results`, labelled with its hardware."""
+    for timings in recorded(benchmark):
+        rows = [m for m in timings.measurements if m.workload.startswith(starting)]
+        compared = {m.workload for m in rows if m.name == baseline}
+        ran = {m.name for m in rows if m.workload in compared and m.status == "ok"}
+        rows = [m for m in rows if m.workload in compared and m.name in ran]
+        if baseline not in ran:
+            note(f"Not drawn: {timings.hardware} has no times for {baseline}.")
+            continue
+        axes = plot_bars(Timings(rows, timings.hardware), baseline, axes=plt.subplots(figsize=(10, 3.6))[1])
+        axes.set_xticks(
+            axes.get_xticks(),
+            [textwrap.fill(label.get_text().removeprefix(starting), 14) for label in axes.get_xticklabels()],
+            fontsize=8,
+        )
+        axes.legend(loc="upper left", bbox_to_anchor=(1.01, 1))
+        if axes.get_ylim()[1] > 8:
+            axes.set_ylim(bottom=0.02)
+            log_axes(axes, "y")
+        show(f"Recorded by `gpulab bench {benchmark}`: measured on {timings.hardware}, {dtype}.")
 
 
 def plot_breakdowns(breakdowns: Mapping[str, Breakdown], groups: int = 6) -> Axes:

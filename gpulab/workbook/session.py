@@ -33,6 +33,7 @@ def run_kernel(kernel: Any, threads: int, *args: Any) -> None:
     """`wp.launch` on torch's current stream, with tensors viewed as the arrays that the kernel declares."""
     import warp as wp
 
+    wp.init()
     if len(args) != len(kernel.adj.args):
         raise TypeError(f"{kernel.key} takes {len(kernel.adj.args)} arguments, got {len(args)}")
     devices = {arg.device for arg in args if isinstance(arg, torch.Tensor)}

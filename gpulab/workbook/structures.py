@@ -163,7 +163,10 @@ def fetch_molecules(folder: Path, source: str = SOURCE) -> list[Path]:
     """Download the four molecules. A file appears only once it is whole and matches its checksum."""
     import pooch
 
-    return [
-        Path(pooch.retrieve(source + file, f"sha256:{digest}", file, folder / "molecules"))
-        for file, digest in PUBLISHED.values()
-    ]
+    paths = []
+    for file, digest in PUBLISHED.values():
+        try:
+            paths.append(Path(pooch.retrieve(source + file, f"sha256:{digest}", file, folder / "molecules")))
+        except (OSError, ValueError) as error:
+            raise ValueError(f"{file} was not fetched, so try again: {error}") from error
+    return paths

@@ -1,0 +1,94 @@
+import json
+
+import pytest
+import torch
+
+from gpulab.benchmarks import ball_query, layer_norm, meshgraphnet, neighbor_list
+from gpulab.benchmarks.runner import Workload, if_available
+from gpulab.cli import main
+from gpulab.workbook import load_results, recorded
+from tests.helpers import ROOT
+
+VERSION_1 = {
+    "format": "gpulab-benchmark",
+    "version": 1,
+    "date": "2026-12-25",
+    "machine": {"hardware": "a CPU", "device": "cpu", "host": "a CPU", "versions": {"torch": "2.13.0"}},
+    "benchmarks": {
+        "ball_query": [
+            {
+                "name": "a",
+                "workload": "w",
+                "size": 5,
+                "seconds": [1.0, 3.0],
+                "peak_bytes": 7,
+                "status": "ok",
+                "reason": "",
+            }
+        ]
+    },
+}
+
+
+@pytest.mark.parametrize(
+    "name, only",
+    [("ball_query", "wide"), ("neighbor_list", "x 64"), ("layer_norm", "1,000 x"), ("meshgraphnet", "nodes")],
+)
+def test_each_benchmark_runs(tmp_path, monkeypatch, capsys, device, name, only):
+    small = meshgraphnet.cylinder_mesh(50)
+    monkeypatch.setattr(meshgraphnet, "cylinder_mesh", lambda nodes: small)
+    output = tmp_path / "out.json"
+    assert (
+        main(["bench", name, "--only", only, "--repeats", "1", "--device", device.type, "--output", str(output)]) == 0
+    )
+    results = load_results(output)
+    ran = [m.name for m in results.benchmarks[name] if m.status == "ok"]
+    assert (
+        any(ours in contender for contender in ran for ours in ("gpulab", "fused"))
+        and ran[0] in capsys.readouterr().out
+    )
+    assert device.type == "cuda" or not any("Transformer Engine" in contender for contender in ran)
+    assert results.machine["versions"]["torch"].startswith(torch.__version__.split("+")[0])
+    assert main(["bench", name, "--output", str(output)]) == 1 and load_results(output) == results
+
+
+def test_all_goes_on_past_failures_and_saves_as_it_goes(tmp_path, monkeypatch):
+    def interrupt():
+        raise KeyboardInterrupt
+
+    def only(module, build):
+        monkeypatch.setattr(module, "workloads", lambda device, full: [Workload("w", 1, build, 1)])
+
+    only(ball_query, lambda: 1 / 0)
+    only(neighbor_list, lambda: {"absent": if_available(__import__)("no_such_peer"), "broken": lambda: 1 / 0})
+    only(layer_norm, lambda: {"fine": int})
+    only(meshgraphnet, interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        main(["bench", "all", "--output", str(tmp_path / "out.json")])
+    saved = load_results(tmp_path / "out.json").benchmarks
+    assert [m.status for rows in saved.values() for m in rows] == ["failed", "not available", "failed", "ok"]
+
+
+def test_version_1_and_every_recorded_file_open(tmp_path):
+    (tmp_path / "old.json").write_text(json.dumps(VERSION_1))
+    (timings,) = recorded("ball_query", tmp_path)
+    assert (timings["a"].median, timings["a"].peak_bytes, timings.hardware) == (2, 7, "a CPU (2026-12-25)")
+    files = list((ROOT / "data/results").glob("*.json"))
+    assert files and all(load_results(path).benchmarks for path in files)
+
+
+@pytest.mark.parametrize(
+    "text, message",
+    [
+        (json.dumps(VERSION_1)[:90], "damaged"),
+        ("[]", "not written by"),
+        (json.dumps(VERSION_1).replace("[1.0, 3.0]", '"fast"'), "damaged"),
+        (json.dumps(VERSION_1).replace('"seconds"', '"s"'), "'seconds' is missing"),
+        (json.dumps(VERSION_1 | {"version": 2}), "version 2.*upgrade gpulab"),
+    ],
+)
+def test_a_damaged_or_newer_file_is_named(tmp_path, capsys, text, message):
+    (tmp_path / "bad.json").write_text(text)
+    with pytest.raises(ValueError, match=f"bad.json.*{message}"):
+        load_results(tmp_path / "bad.json")
+    assert recorded("ball_query", tmp_path) == [] and "bad.json" in capsys.readouterr().out

@@ -1,0 +1,194 @@
+"""What can be shown about the CUDA path without a GPU, and what all kernels must share."""
+
+import json
+import random
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+import warp as wp
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from gpulab import NeighborList, ball_pairs, ball_query, neighbor_list
+from gpulab.layers import launch
+from gpulab.layers.ball_query import ball_query_op
+from gpulab.layers.neighbor_list import neighbor_list_op
+from gpulab.layers.tree import hilbert_key
+from gpulab.workbook import check_ball_query, check_neighbors
+from gpulab.workbook.session import run_kernel
+from tests.helpers import ROOT, assert_same, rand, run_python
+
+
+def test_every_kernel_compiles_for_cuda_without_spills():
+    pytest.importorskip("triton")
+    code = "import json; from gpulab.benchmarks.resources import compile_all; print(json.dumps(compile_all()))"
+    found = json.loads(run_python(code, TRITON_INTERPRET=None))
+    assert len({kernel for kernel, *_ in found}) == 12 and {row[2] for row in found} == {80, 90}
+    assert [row for row in found if row[4] or row[3] > (168 if row[1] == "float64" else 128)] == []
+
+
+@wp.kernel
+def keys_of(cells: wp.array[wp.vec3i], keys: wp.array[wp.int64]):
+    cell = cells[wp.tid()]
+    keys[wp.tid()] = hilbert_key(cell[0], cell[1], cell[2], 4)
+
+
+def test_the_curve_visits_every_cell_by_single_steps():
+    cells, keys = torch.cartesian_prod(*[torch.arange(16, dtype=torch.int32)] * 3), torch.empty(4096, dtype=torch.int64)
+    run_kernel(keys_of, 4096, cells, keys)
+    assert sorted(keys.tolist()) == list(range(4096))
+    assert (cells[keys.argsort()].diff(dim=0).abs().sum(1) == 1).all()
+
+
+def every_search():
+    points, batch, cell = rand(700, 3), torch.arange(700) % 2, torch.eye(3)
+    return [
+        *ball_query(points, points, 0.2, 5, points_batch=batch, queries_batch=batch),
+        *ball_query(points, points, 0.2, 5, select="any"),
+        ball_pairs(points, points, 0.1),
+        *neighbor_list(points, 0.2, cell=cell, batch=batch, max_pairs=9000),
+        *NeighborList(0.1, skin=0.05)(points, cell),
+    ]
+
+
+def test_results_do_not_depend_on_the_order_of_threads(monkeypatch):
+    expected, run = every_search(), wp.Launch.launch
+
+    def one_by_one_shuffled(command, stream):
+        first, count = command.params[1].value, command.bounds.size
+        command.set_dim(1)
+        for command.params[1].value in random.Random(0).sample(range(first, first + count), count):
+            run(command, stream)
+
+    monkeypatch.setattr(wp.Launch, "launch", one_by_one_shuffled)
+    assert_same(every_search(), expected)
+
+
+def test_callers_and_helpers_that_switch_all_the_time(restore_threads):
+    def copy_through_kernel(seed):
+        values, copies = rand(64, seed=seed), torch.zeros(64)
+        launch.launch(copy_values, 64, values, values, copies, grain=1)
+        return torch.equal(values, copies)
+
+    torch.set_num_threads(4)
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1e-6)
+    try:
+        with ThreadPoolExecutor(3) as pool:
+            assert all(pool.map(copy_through_kernel, range(600)))
+    finally:
+        sys.setswitchinterval(interval)
+
+
+def copy_values(first: int, source: wp.array[float], target: wp.array[float]):
+    target[first + wp.tid()] = source[first + wp.tid()]
+
+
+class HostWaits(TorchDispatchMode):
+    count = 0
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        self.count += function.__name__.split(".")[0] in ("_local_scalar_dense", "nonzero", "equal", "_unique2")
+        return function(*args, **(kwargs or {}))
+
+
+@pytest.fixture
+def as_if_on_cuda(monkeypatch):
+    """Take every `is_cuda` branch on CPU tensors. Returns a function that counts a call's launches and reads."""
+
+    def count(function):
+        launches, waits, run = [], HostWaits(), wp.Launch.launch
+
+        def reading(method):
+            def counted(tensor, *args, **kwargs):
+                waits.count += 1
+                return method(tensor, *args, **kwargs)
+
+            return counted
+
+        with monkeypatch.context() as patch, waits:
+            patch.setattr(torch.Tensor, "is_cuda", True)
+            for name in ("numpy", "tolist"):
+                patch.setattr(torch.Tensor, name, reading(getattr(torch.Tensor, name)))
+            patch.setattr(torch.cuda, "current_stream", lambda device: None)
+            patch.setattr(launch, "warp_stream", lambda stream: None)
+            patch.setattr(wp.Launch, "launch", lambda command, stream: launches.append(run(command, stream)))
+            result = function()
+        return result, len(launches), waits.count
+
+    return count
+
+
+def test_launches_and_host_waits_on_the_cuda_branches(as_if_on_cuda):
+    points, batch, cell = rand(20_000, 3), torch.zeros(20_000, dtype=torch.int64), torch.eye(3)
+    # The ops' bodies are called directly, since a dispatch mode does not see inside a custom op.
+    (indices, *_), *counts = as_if_on_cuda(lambda: ball_query_op._init_fn(points, points, 0.04, 8, batch, batch, True))
+    check_ball_query(indices, points, points, 0.04)
+    assert counts == [9, 0]
+    for max_pairs, expected in ((200_000, [11, 0]), (None, [10, 6])):
+        (_, _, edge_index, _, pairs), *counts = as_if_on_cuda(
+            lambda: neighbor_list_op._init_fn(points, cell, None, 7, batch, 0.04, False, max_pairs, None, None, None)  # noqa: B023
+        )
+        check_neighbors(edge_index[:, :pairs], points, 0.04, box=[1, 1, 1])
+        assert counts == expected
+
+
+@pytest.mark.parametrize("bad", [torch.nan, torch.inf])
+def test_bad_values_that_a_fixed_shape_cuda_call_cannot_see(as_if_on_cuda, bad):
+    points = rand(600, 3)
+    broken = torch.cat([points, torch.tensor([[bad, 0.5, 0.5], [bad, bad, -bad]])])
+    indices = as_if_on_cuda(lambda: ball_query(broken, broken, 0.2, 5))[0].indices
+    check_ball_query(indices[:600], points, points, 0.2)
+    assert (indices[600:] == -1).all()
+    for box in (None, torch.ones(3)):
+        cell = None if box is None else box.diag()
+        result = as_if_on_cuda(lambda: neighbor_list(broken, 0.1, cell=cell, max_pairs=9000))[0]  # noqa: B023
+        check_neighbors(result.edge_index[:, : result.num_pairs], points, 0.1, box=box)
+    for cell in (torch.eye(3) * bad, torch.zeros(3, 3), 1e-6 * torch.eye(3)):
+        result = as_if_on_cuda(lambda: neighbor_list(points, 0.1, cell=cell, max_pairs=9))[0]  # noqa: B023
+        assert result.num_pairs > 9 and result.distances.isnan().all()
+
+
+def test_import_is_silent_and_needs_only_torch_and_warp(tmp_path):
+    code = """
+import sys, torch, gpulab, warp._src.context as warp
+assert warp.runtime is None and not torch.cuda.is_initialized()
+assert not {"scipy", "matplotlib", "dgl", "torch_geometric", "triton", "transformer_engine"} & set(sys.modules)
+"""
+    done = subprocess.run([sys.executable, "-c", code], cwd=ROOT, capture_output=True, text=True)
+    assert (done.returncode, done.stdout, done.stderr) == (0, "", "")
+
+
+def test_layer_norm_and_meshgraphnet_need_no_warp():
+    code = """
+import sys; sys.modules["warp"] = None
+import gpulab, gpulab.models, gpulab.benchmarks.meshgraphnet, torch
+print(gpulab.models.MeshGraphNet(1, 1, 1, hidden=4, layers=1)(torch.ones(2, 1), torch.ones(1, 1), torch.tensor([[0], [1]])).shape)
+try: gpulab.ball_query
+except ImportError as error: print(error)
+"""
+    assert run_python(code) == "torch.Size([2, 1])\ngpulab.ball_query needs Warp: pip install warp-lang\n"
+
+
+def test_several_processes_start_on_an_empty_kernel_cache(tmp_path):
+    code = "import torch, gpulab; print(gpulab.ball_pairs(torch.eye(3), torch.eye(3), 2).shape[1])"
+    with ThreadPoolExecutor(3) as pool:
+        assert list(pool.map(lambda _: run_python(code, WARP_CACHE_PATH=str(tmp_path)), range(3))) == ["9\n"] * 3
+    assert any(tmp_path.iterdir())
+
+
+def test_a_search_works_after_an_interrupted_one(monkeypatch):
+    points, run, launches = rand(40_000, 3), wp.Launch.launch, []
+
+    def interrupted(command, stream):
+        launches.append(command.kernel.key)
+        if launches.count("find_in_balls") >= 3:
+            raise KeyboardInterrupt
+        run(command, stream)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(wp.Launch, "launch", interrupted)
+        ball_query(points, points, 0.05, 8)
+    check_ball_query(ball_query(points, points, 0.05, 8).indices, points, points, 0.05)

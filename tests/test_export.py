@@ -1,0 +1,58 @@
+import subprocess
+import sys
+
+import nbclient
+import nbformat
+import pytest
+
+from gpulab.export import LAYERS, export_layer
+from tests.helpers import run_python
+
+CHECKS = {
+    "ball_query": """
+points = torch.rand(400, 3, dtype=torch.float64).float()
+assert torch.equal(BallQuery(9, 2)(points, points).indices, torch.cdist(points.double(), points.double()).topk(2, largest=False).indices)
+""",
+    "neighbor_list": """
+assert neighbor_list(torch.zeros(1, 3), 3, cell=2 * torch.eye(3)).num_pairs == 18
+try: neighbor_list(torch.zeros(1, 2), 3)
+except ValueError as error: assert "2,147" in str(error)
+""",
+    "layer_norm": """
+x = torch.rand(3, 8, device="cuda" if torch.cuda.is_available() else "cpu")
+for backend in ("auto", "triton") if sys.platform == "linux" else ("auto",):
+    torch.testing.assert_close(LayerNorm(8, device=x.device, backend=backend)(x), torch.nn.functional.layer_norm(x, (8,)))
+""",
+}
+
+
+@pytest.mark.parametrize("layer", LAYERS)
+def test_a_file_runs_in_an_empty_folder_without_gpulab(tmp_path, layer):
+    source = export_layer(layer)
+    (tmp_path / "pasted.py").write_text(source)
+    assert "MIT License" in source[:400] and "Tested with torch 2." in source[:400]
+    subprocess.run(
+        [sys.executable, "-m", "ruff", "check", "--isolated", "--select", "F", "pasted.py"], cwd=tmp_path, check=True
+    )
+    absent = ["gpulab", "scipy", *["warp"] * (layer == "layer_norm")]
+    run_python(
+        f"import sys, torch; sys.modules.update(dict.fromkeys({absent})); from pasted import *\n{CHECKS[layer]}",
+        cwd=tmp_path,
+    )
+
+
+def test_all_pasted_twice_into_a_notebook_beside_the_package(tmp_path):
+    checks = "\n".join(CHECKS.values())
+    cells = [
+        "import gpulab, sys, torch",
+        *map(export_layer, LAYERS),
+        checks,
+        *map(export_layer, LAYERS),
+        "launch = wrap = gap = within = WIDTH = None  # the reader's own names",
+        checks,
+        "assert gpulab.neighbor_list(torch.eye(3), 2).num_pairs == 6",
+        "assert torch.ops.gpulab.ball_query is not torch.ops.gpulab___main__.ball_query",
+    ]
+    notebook = nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, cells)))
+    nbclient.execute(notebook, cwd=str(tmp_path), timeout=400)
+    assert notebook.cells[-1].execution_count == len(cells)

@@ -1,0 +1,186 @@
+import collections
+import gzip
+import hashlib
+import http.server
+import threading
+
+import ase.data
+import meshio
+import numpy as np
+import pytest
+import torch
+
+from gpulab.cli import main
+from gpulab.workbook import read_mesh, read_points, read_structure, structures
+from gpulab.workbook.geometry import ahmed_body, cylinder_mesh
+from tests.helpers import real_data
+
+CORNERS, FACES = (
+    np.array([[0, 0, 0], [0, 0, 1.5], [0, 1, 0], [2, 0, 0]]),
+    np.array([[0, 1, 2], [0, 1, 3], [0, 2, 3], [1, 2, 3]]),
+)
+SAVED_AS = {
+    "clean": lambda text: text,
+    "CRLF": lambda text: text.replace(b"\n", b"\r\n"),
+    "byte-order mark": lambda text: b"\xef\xbb\xbf" + text,
+    "UTF-16": lambda text: text.decode().encode("utf-16"),
+    "blank lines": lambda text: b"\n" + text + b"\n \n\n",
+    "gzipped": gzip.compress,
+}
+
+
+def awkward_copy(tmp_path, suffix, content, how):
+    path = tmp_path / f"Mödel one{suffix.upper()}{'.GZ' * (how == 'gzipped')}"
+    path.write_bytes(SAVED_AS[how](content))
+    return path
+
+
+def write_mesh(path, binary):
+    options = {"binary": binary} if path.suffix in (".stl", ".ply", ".vtu", ".msh") else {}
+    cells = [("tetra", [[0, 1, 2, 3]])] if path.suffix == ".su2" else [("triangle", FACES)]
+    meshio.write(path, meshio.Mesh(CORNERS, cells), file_format="gmsh22" if path.suffix == ".msh" else None, **options)
+    return path.read_bytes()
+
+
+@pytest.mark.parametrize("suffix", [".stl", ".obj", ".ply", ".vtu", ".msh", ".su2"])
+@pytest.mark.parametrize("how, binary", [*((how, False) for how in SAVED_AS), ("gzipped", True)])
+def test_meshes_as_people_save_them(tmp_path, suffix, how, binary):
+    path = awkward_copy(tmp_path, suffix, write_mesh(tmp_path / f"clean{suffix}", binary), how)
+    assert read_points(path).tolist() == CORNERS.tolist()
+    assert read_mesh(path).edge_index.shape == (2, 12)
+
+
+def test_npy_and_obj_with_normals_and_colors(tmp_path):
+    np.save(tmp_path / "flat.npy", CORNERS[:, :2])
+    assert read_points(tmp_path / "flat.npy").tolist() == (CORNERS * [1, 1, 0]).tolist()
+    (tmp_path / "a.obj").write_text("v 0 0 0 1 1 1\nv 1 0 0 1 1 1\nv 0 1 2 1 1 1\nvn 0 0 1\nf 1//1 2//1 3//1\n")
+    assert read_points(tmp_path / "a.obj").tolist() == [[0, 0, 0], [1, 0, 0], [0, 1, 2]]
+
+
+@pytest.mark.parametrize(
+    "suffix", [".stl", ".obj", ".ply", ".vtu", ".msh", ".su2", ".npy", ".step", ".pdb", ".cif", ".xyz"]
+)
+@pytest.mark.parametrize("content", [b"", b"hello\nworld\n", b"ply\nformat ascii 1.0\n", b"\x1f\x8b cut", None])
+def test_an_unreadable_file_is_named(tmp_path, suffix, content):
+    path = tmp_path / f"broken{suffix}"
+    if content is not None:
+        path.write_bytes(content)
+    with pytest.raises((ValueError, FileNotFoundError), match=rf"Cannot read .*broken\{suffix}: \w+"):
+        (read_structure if suffix in (".pdb", ".cif", ".xyz") else read_points)(path)
+
+
+def test_generated_geometry():
+    body = ahmed_body(50_000)
+    torch.testing.assert_close(body.amax(0) - body.amin(0), torch.tensor([1.044, 0.389, 0.288]))
+    assert body[body[:, 0] > 1.0439, 2].max() == pytest.approx(0.05 + 0.288 - 0.222 * np.sin(np.radians(25)), abs=1e-3)
+    points, edge_index = cylinder_mesh(10_000)
+    assert 5.9 < edge_index.shape[1] / len(points) <= 6 and abs(len(points) - 10_000) < 60
+
+
+@pytest.mark.parametrize("name, points", [("cfd/mesh_NACA0012_inv.su2", 5233), ("cfd/inc-cylinder.msh", 7345)])
+def test_real_meshes(name, points):
+    assert len(read_points(real_data(name))) == points
+    mesh = read_mesh(real_data(name))
+    assert mesh.points.shape[1] == 2 and mesh.edge_index[1].bincount().min() >= 2
+
+
+def formula(structure):
+    return dict(collections.Counter(ase.data.chemical_symbols[number] for number in structure.numbers))
+
+
+STRUCTURES = {
+    ".pdb": """CRYST1   10.000   11.000   12.000  90.00  90.00  90.00 P 1           1
+ATOM      1  CA ASER A   1       1.000   2.000   3.000  0.50  0.00
+ATOM      2  CA BSER A   1       1.100   2.000   3.000  0.50  0.00
+ATOM      3 HO2' URA A   2       4.000   5.000   6.000  1.00  0.00          HO
+HETATM    4 CA    CA A   3      -7.000   8.000   9.000  1.00  0.00
+END
+""",
+    ".xyz": '3\nLattice="10 0 0 0 11 0 0 0 12" pbc="T T T"\nC 1 2 3\nH 4 5 6\nCa -7 8 9\n',
+    ".cif": "data_x\n"
+    + "".join(f"_cell.length_{axis} {side}\n" for axis, side in zip("abc", (10, 11, 12), strict=True))
+    + "".join(f"_cell.angle_{angle} 90\n" for angle in ("alpha", "beta", "gamma"))
+    + "loop_\n"
+    + "".join(
+        f"_atom_site.{key}\n"
+        for key in [
+            "id",
+            "type_symbol",
+            "label_atom_id",
+            "label_alt_id",
+            "label_comp_id",
+            "label_asym_id",
+            "auth_seq_id",
+            "Cartn_x",
+            "Cartn_y",
+            "Cartn_z",
+        ]
+    )
+    + "1 C CA . SER A 1 1 2 3\n2 H HO . URA A 2 4 5 6\n3 CA CA . CA A 3 -7 8 9\n",
+}
+
+
+@pytest.mark.parametrize("suffix", STRUCTURES)
+@pytest.mark.parametrize("how", SAVED_AS)
+def test_structures_as_people_save_them(tmp_path, suffix, how):
+    structure = read_structure(awkward_copy(tmp_path, suffix, STRUCTURES[suffix].encode(), how))
+    assert structure.numbers.tolist() == [6, 1, 20]
+    assert structure.positions.tolist() == [[1, 2, 3], [4, 5, 6], [-7, 8, 9]]
+    torch.testing.assert_close(structure.cell, torch.tensor([10.0, 11, 12]).diag())
+
+
+REAL = {  # atoms, periodic, part of the formula
+    "molecules/alanine_dipeptide.pdb": (22, False, {"C": 6, "H": 12, "N": 2, "O": 2}),
+    "molecules/testosterone.pdb": (49, False, {"C": 19, "H": 28, "O": 2}),
+    "molecules/chignolin.pdb": (166, False, {}),
+    "molecules/dhfr.pdb": (2489, False, {"C": 805, "N": 216, "S": 7}),
+    "molecules/factorIX.pdb": (5807, False, {"Hg": 0, "He": 0, "Ne": 0, "Cd": 0}),
+    "molecules/stmv.pdb": (30327, False, {"Ho": 0}),
+    "periodic/5dfr_solv-cube_equil.pdb": (23558, True, {"C": 805, "H": 15267, "N": 216, "O": 7263, "S": 7}),
+    "periodic/carbon.xyz": (4, True, {"C": 4}),
+    "periodic/diamond.xyz": (8, True, {"C": 8}),
+    "periodic/Cd2I4O12.xyz": (18, True, {"Cd": 2, "I": 4, "O": 12}),
+}
+
+
+@pytest.mark.parametrize("name", REAL)
+def test_real_structures(name):
+    atoms, periodic, elements = REAL[name]
+    structure = read_structure(real_data(name))
+    assert (len(structure.numbers), structure.cell is not None) == (atoms, periodic)
+    assert {element: formula(structure).get(element, 0) for element in elements} == elements
+
+
+@pytest.mark.parametrize("name", ["test", "tip3p"])
+def test_bundled_structures_match_openmm(name):
+    from openmm import app
+
+    atoms = app.PDBFile(f"{app.__path__[0]}/data/{name}.pdb").topology.atoms()
+    assert structures.bundled_structure(name).numbers.tolist() == [atom.element.atomic_number for atom in atoms]
+
+
+@pytest.mark.parametrize("fault", ["corrupt", "interrupted"])
+def test_fetch_keeps_only_whole_files(tmp_path, monkeypatch, capsys, fault):
+    content, served = STRUCTURES[".pdb"].encode(), []
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            served.append(self.path)
+            self.send_response(200)
+            self.send_header("Content-Length", str(len(content)))
+            self.end_headers()
+            self.wfile.write(content if len(served) > 1 else content.lower() if fault == "corrupt" else content[:9])
+
+    monkeypatch.setattr(structures, "PUBLISHED", {"X": ("x.pdb", hashlib.sha256(content).hexdigest())})
+    monkeypatch.setenv("GPULAB_DATA", str(tmp_path))
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    with http.server.HTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        try:
+            fetch = ["data", "fetch", "--source", f"http://127.0.0.1:{server.server_port}/"]
+            assert main(fetch) == 1 and "x.pdb" in capsys.readouterr().err.splitlines()[-1]
+            assert list((tmp_path / "molecules").iterdir()) == []
+            assert [main(fetch), main(fetch), len(served)] == [0, 0, 2]
+        finally:
+            server.shutdown()
+    assert list(structures.benchmark_molecules()) == ["X"]
