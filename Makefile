@@ -19,9 +19,8 @@ lint: $(VENV)/installed
 # Run lessons again and store their outputs: make notebooks LESSONS=notebooks/01_ball_query.ipynb
 LESSONS ?= notebooks/*.ipynb
 notebooks: $(VENV)/installed
-	$(BIN)/jupyter nbconvert --execute --inplace --coalesce-streams \
-		--ExecutePreprocessor.record_timing=False --ExecutePreprocessor.store_widget_state=False $(LESSONS)
-	$(BIN)/jupyter nbconvert --inplace --TagRemovePreprocessor.remove_all_outputs_tags slider $(LESSONS)
+	TQDM_DISABLE=1 $(BIN)/jupyter nbconvert --execute --inplace --coalesce-streams \
+		--ExecutePreprocessor.record_timing=False --ExecutePreprocessor.skip_cells_with_tag=slider $(LESSONS)
 
 $(VENV)/installed: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "gpulab needs Python 3.11 or newer: make PYTHON=python3.11")'

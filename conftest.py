@@ -1,5 +1,6 @@
 """Settings shared by the unit tests and by nbval."""
 
+import importlib.util
 import os
 from collections.abc import Iterator
 
@@ -52,3 +53,10 @@ def pytest_collectstart(collector: pytest.Collector) -> None:
     """Times and hardware are shown as HTML or pictures. All printed text is compared exactly."""
     if hasattr(collector, "skip_compare"):
         collector.skip_compare += ("text/html", "stderr")
+
+
+def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
+    if importlib.util.find_spec("triton") is None and not gpu_required():
+        for item in items:
+            if "triton" in getattr(item, "cell", {}).get("metadata", {}).get("tags", []):
+                item.add_marker(pytest.mark.skip(reason="needs Triton, which exists only for Linux"))

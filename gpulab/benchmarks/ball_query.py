@@ -69,7 +69,8 @@ def with_physicsnemo(points: torch.Tensor, queries: torch.Tensor, radius: float,
     except Exception:  # PhysicsNeMo imports it, but its search does not use it
         sys.modules.update(
             dict.fromkeys(
-                ["timm", "timm.layers", "timm.models", "timm.models.layers"], mock.MagicMock(__version__="1.0.30")
+                ["timm", "timm.layers", "timm.layers.attention", "timm.models", "timm.models.swin_transformer"],
+                mock.MagicMock(__version__="1.0.30"),
             )
         )
     return partial(importlib.import_module("physicsnemo.nn.functional").radius_search, points, queries, radius, cap)

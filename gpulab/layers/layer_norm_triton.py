@@ -1,12 +1,9 @@
 """LayerNorm in Triton, for many short rows: several rows per program, one pass each way."""
 
 import functools
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
-
-if TYPE_CHECKING:
-    pass
 
 TILE = 2048  # values that a program holds at once: 16 rows of 128
 MAX_TRITON_WIDTH = 8192

@@ -21,11 +21,11 @@ class Interaction(nn.Module):
         self.project = nn.Linear(hidden, hidden, bias=False)
         self.update = nn.Sequential(nn.Linear(hidden, hidden), nn.SiLU(), nn.Linear(hidden, hidden))
 
-    def forward(
-        self, x: torch.Tensor, edge_index: torch.Tensor, basis: torch.Tensor, envelope: torch.Tensor
-    ) -> torch.Tensor:
-        messages = self.project(x).index_select(0, edge_index[1]) * (self.filter(basis) * envelope)
-        return x + self.update(messages.new_zeros(x.shape).index_add_(0, edge_index[0], messages))
+    def forward(self, x: torch.Tensor, pieces: list[tuple[torch.Tensor, ...]]) -> torch.Tensor:
+        projected, total = self.project(x), torch.zeros_like(x)
+        for i, j, basis, envelope in pieces:
+            total.index_add_(0, i, (projected.index_select(0, j) * self.filter(basis) * envelope).to(x.dtype))
+        return x + self.update(total)
 
 
 class SchNet(nn.Module):
@@ -79,18 +79,25 @@ class SchNet(nn.Module):
                 )
         with torch.profiler.record_function("neighbor search"):
             pairs = self.neighbors(positions, cell=cell, batch=batch)
-        fraction = pairs.distances[:, None] / self.cutoff
-        centers = torch.arange(self.radial, dtype=fraction.dtype, device=fraction.device)
-        # The floor keeps the Gaussians' tails out of the subnormal range, where a CPU crawls.
-        basis = (-0.5 * (fraction * (self.radial - 1) - centers).square()).clamp(min=-30).exp()
-        # Zero, with zero slope, at the cutoff: so are the padded slots of a fixed-shape list.
-        envelope = 0.5 * (torch.cos(math.pi * fraction.clamp(max=1)) + 1)
-        x, edge_index = self.embedding(atomic_numbers.long()), pairs.edge_index.clamp(min=0)
+        edges = [(*pairs.edge_index.clamp(min=0), pairs.distances)]
+        if positions.is_cpu and not torch.compiler.is_compiling():  # pieces stay in the cache: several times faster
+            edges = list(zip(*(values.split(4096) for values in edges[0]), strict=True))
+        pieces = [(i, j, *self._expand(distances)) for i, j, distances in edges]
+        x = self.embedding(atomic_numbers.long())
         for interaction in self.interactions:
-            x = interaction(x, edge_index, basis, envelope)
+            x = interaction(x, pieces)
         energies = self.readout(x)[:, 0].to(positions.dtype)
         if batch is None:
             return energies.sum(0, keepdim=True)
         if batch_size is None:
             batch_size = len(cell) if cell is not None and cell.ndim == 3 else int(batch.max()) + 1 if len(batch) else 0
         return energies.new_zeros(batch_size).index_add(0, batch.long(), energies)
+
+    def _expand(self, distances: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        fraction = distances[:, None] / self.cutoff
+        centers = torch.arange(self.radial, dtype=fraction.dtype, device=fraction.device)
+        # The floor keeps the Gaussians' tails out of the subnormal range, where a CPU crawls.
+        basis = (-0.5 * (fraction * (self.radial - 1) - centers).square()).clamp(min=-30).exp()
+        # Zero, with zero slope, at the cutoff: so are the padded slots of a fixed-shape list.
+        envelope = 0.5 * (torch.cos(math.pi * fraction.clamp(max=1)) + 1)
+        return basis, envelope

@@ -1,0 +1,22 @@
+name: CPU
+
+on:
+  push:
+    branches: [main]
+  pull_request:
+
+permissions:
+  contents: read
+
+jobs:
+  test:
+    runs-on: ubuntu-latest
+    timeout-minutes: 40
+    env:
+      PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu # spares several GB of CUDA libraries
+    steps:
+      - uses: actions/checkout@v5
+      - uses: actions/setup-python@v6
+        with:
+          python-version: "3.11"
+      - run: .ci/run

@@ -1,0 +1,111 @@
+import os
+import shutil
+import socket
+import subprocess
+import sys
+import sysconfig
+import time
+import urllib.request
+import venv
+from pathlib import Path
+
+import pytest
+import torch
+
+from gpulab.cli import main
+from gpulab.doctor import warp_driver_advice
+from gpulab.workbook.machine import pick_device
+from tests.helpers import ROOT
+
+
+def test_lab_never_overwrites_a_readers_edits(tmp_path, capsys):
+    assert main(["lab", str(tmp_path), "--no-open"]) == 0
+    edited, deleted = tmp_path / "notebooks/01_ball_query.ipynb", tmp_path / "docs/api.md"
+    edited.write_text("mine")
+    deleted.unlink()
+    assert main(["lab", str(tmp_path), "--no-open"]) == 0
+    assert edited.read_text() == "mine" and deleted.exists() and f"Kept your {edited}" in capsys.readouterr().out
+
+
+def test_doctor(capsys):
+    assert main(["doctor"]) == 0
+    lines = capsys.readouterr().out.splitlines()
+    assert [line.startswith("works") for line in lines[:2]] == [torch.cuda.is_available(), True]
+    assert "R580 or newer, found 550.54.15. Upgrade the driver, or install a +cu12" in warp_driver_advice(
+        (13, 4), "550.54.15"
+    )
+    assert warp_driver_advice((12, 8), "550.54.15") is None and warp_driver_advice((13, 4), "580.65") is None
+
+
+def test_a_required_gpu_is_never_skipped(monkeypatch):
+    monkeypatch.setenv("GPULAB_REQUIRE_GPU", "1")
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    with pytest.raises(RuntimeError, match="GPULAB_REQUIRE_GPU"):
+        pick_device()
+    command = [sys.executable, "-m", "pytest", "tests/layers/test_ball_query.py::test_side_stream"]
+    done = subprocess.run(
+        command, cwd=ROOT, env=os.environ | {"CUDA_VISIBLE_DEVICES": ""}, capture_output=True, text=True
+    )
+    assert done.returncode == 1 and "needs a CUDA device" in done.stdout
+
+
+def test_a_lesson_runs_from_an_installed_wheel(tmp_path):
+    """A new environment gets the wheel, and borrows only the libraries from this one."""
+
+    def run(*command):
+        done = subprocess.run(
+            command, cwd=tmp_path, env=os.environ | {"PYTHONPATH": ""}, capture_output=True, text=True
+        )
+        assert done.returncode == 0, done.stdout + done.stderr
+        return done.stdout
+
+    run(sys.executable, "-m", "pip", "wheel", "--no-deps", "--no-build-isolation", ROOT)
+    venv.create(tmp_path / "env", symlinks=True)
+    python = tmp_path / "env/bin/python"
+    packages = Path(run(python, "-c", "import sysconfig; print(sysconfig.get_path('purelib'))").strip())
+    run(sys.executable, "-m", "pip", "--python", python, "install", "--no-deps", *tmp_path.glob("*.whl"))
+    (packages / "libraries.pth").write_text(sysconfig.get_path("purelib"))
+    assert str(packages) in run(python, "-c", "import gpulab; print(gpulab.__file__)")
+    assert "MIT License" in run(tmp_path / "env/bin/gpulab", "export", "layer_norm")
+    run(tmp_path / "env/bin/gpulab", "lab", "copy", "--no-open")
+    assert list((tmp_path / "copy/data/results").glob("*.json"))
+    run(python, "-m", "pytest", "--nbval-lax", "--nbval-current-env", "copy/notebooks/00_start_here.ipynb")
+
+
+def test_the_first_lesson_runs_in_jupyterlab(tmp_path):
+    chromium = shutil.which("chromium") or shutil.which("google-chrome")
+    if not chromium:
+        pytest.skip("needs chromium on the PATH")
+    from playwright.sync_api import expect, sync_playwright
+
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    flags = (
+        f"--no-browser --ip 127.0.0.1 --port {port} --IdentityProvider.token=test --LabApp.expose_app_in_browser=True"
+    )
+    offline = "--LabApp.news_url=None --LabApp.extension_manager=readonly --LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate"
+    private = {f"JUPYTER{name}_DIR": str(tmp_path / name) for name in ("_CONFIG", "_DATA", "_RUNTIME")}
+    command = [sys.executable, "-m", "gpulab", "lab", tmp_path / "copy", "--", *flags.split(), *offline.split()]
+    with subprocess.Popen(command, cwd=ROOT, env=os.environ | private) as server, sync_playwright() as playwright:
+        try:
+            for _ in range(240):
+                try:
+                    urllib.request.urlopen(f"http://127.0.0.1:{port}/api", timeout=5).close()
+                    break
+                except OSError:
+                    time.sleep(0.5)
+            browser = playwright.chromium.launch(
+                executable_path=chromium, args=["--disable-background-networking", "--disable-quic"]
+            )
+            page = browser.new_page(viewport={"width": 1200, "height": 9000})
+            page.goto(f"http://127.0.0.1:{port}/?token=test")
+            expect.set_options(timeout=240_000)
+            expect(page.get_by_text("Python 3 (ipykernel) | Idle")).to_be_visible()
+            page.evaluate("jupyterapp.commands.execute('notebook:clear-all-cell-outputs')")
+            expect(page.locator(".jp-OutputArea-output")).to_have_count(0)
+            page.evaluate("void jupyterapp.commands.execute('notebook:run-all-cells')")
+            expect(page.get_by_text("Results read back by the host")).to_be_visible()
+            assert page.locator(".jp-RenderedImage img").count() == 2 and page.locator("mjx-container").count() > 0
+            assert page.locator("[data-mime-type='application/vnd.jupyter.stderr'], mjx-merror").count() == 0
+        finally:
+            server.terminate()
