@@ -83,7 +83,8 @@ def test_the_first_lesson_runs_in_jupyterlab(tmp_path):
     flags = (
         f"--no-browser --ip 127.0.0.1 --port {port} --IdentityProvider.token=test --LabApp.expose_app_in_browser=True"
     )
-    offline = "--LabApp.news_url=None --LabApp.extension_manager=readonly --LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate"
+    offline = "--LabApp.news_url=None --LabApp.extension_manager=readonly"
+    offline += " --LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate"
     private = {f"JUPYTER{name}_DIR": str(tmp_path / name) for name in ("_CONFIG", "_DATA", "_RUNTIME")}
     command = [sys.executable, "-m", "gpulab", "lab", tmp_path / "copy", "--", *flags.split(), *offline.split()]
     with subprocess.Popen(command, cwd=ROOT, env=os.environ | private) as server, sync_playwright() as playwright:

@@ -10,8 +10,9 @@ from tests.helpers import run_python
 
 CHECKS = {
     "ball_query": """
-points = torch.rand(400, 3, dtype=torch.float64).float()
-assert torch.equal(BallQuery(9, 2)(points, points).indices, torch.cdist(points.double(), points.double()).topk(2, largest=False).indices)
+points = torch.rand(400, 3, generator=torch.Generator().manual_seed(0))
+nearest = torch.cdist(points.double(), points.double()).topk(2, largest=False).indices
+assert torch.equal(BallQuery(9, 2)(points, points).indices, nearest)
 """,
     "neighbor_list": """
 assert neighbor_list(torch.zeros(1, 3), 3, cell=2 * torch.eye(3)).num_pairs == 18
@@ -21,7 +22,8 @@ except ValueError as error: assert "2,147" in str(error)
     "layer_norm": """
 x = torch.rand(3, 8, device="cuda" if torch.cuda.is_available() else "cpu")
 for backend in ("auto", "triton") if sys.platform == "linux" else ("auto",):
-    torch.testing.assert_close(LayerNorm(8, device=x.device, backend=backend)(x), torch.nn.functional.layer_norm(x, (8,)))
+    y = LayerNorm(8, device=x.device, backend=backend)(x)
+    torch.testing.assert_close(y, torch.nn.functional.layer_norm(x, (8,)))
 """,
 }
 

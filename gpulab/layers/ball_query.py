@@ -22,6 +22,7 @@ from gpulab.layers.checks import (
 )
 from gpulab.layers.launch import OP_NAMESPACE, Boxes16, Points16, allocate, launch, packed, positive
 from gpulab.layers.tree import (
+    SMALL,
     build_tree,
     children_in,
     curve_order,
@@ -226,7 +227,7 @@ def in_3d(name: str, coordinates: torch.Tensor) -> torch.Tensor:
 
 def visiting_order(queries: torch.Tensor) -> torch.Tensor | None:
     """Neighboring threads should walk the same boxes: a CUDA warp then reads each of them once."""
-    return curve_order(queries) if queries.is_cuda else None
+    return curve_order(queries) if queries.is_cuda and len(queries) > SMALL else None
 
 
 @torch.library.custom_op(f"{OP_NAMESPACE}::ball_query", mutates_args=())

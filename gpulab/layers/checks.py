@@ -53,11 +53,14 @@ def check_count(name: str, value: Any, least: int, most: int = MAX_ROWS) -> int:
     return int(value)
 
 
+def all_finite(values: torch.Tensor) -> bool:
+    # On the CPU, NumPy: torch would leave its threads spinning on the cores that the search needs.
+    return bool(values.isfinite().all() if values.is_cuda else np.isfinite(values.numpy(force=True)).all())
+
+
 def check_values(name: str, coordinates: torch.Tensor, batch_name: str, batch: torch.Tensor | None) -> None:
     """The checks that read the data, and so make a CUDA device wait."""
-    # On the CPU, NumPy: torch would leave its threads spinning on the cores that the search needs.
-    values = coordinates if coordinates.is_cuda else coordinates.numpy(force=True)
-    if not (torch if coordinates.is_cuda else np).isfinite(values).all():
+    if not all_finite(coordinates):
         row = int((~coordinates.isfinite()).nonzero()[0, 0])
         raise ValueError(f"{name} must be finite, got {coordinates[row].tolist()} in row {row}")
     if batch is not None and len(batch) and (lowest := int(batch.min())) < 0:

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 import warp as wp
 
-from gpulab.layers.checks import FLOATS, check_tensor, refuse_pairs, search_dtype
+from gpulab.layers.checks import FLOATS, all_finite, check_tensor, refuse_pairs, search_dtype
 from gpulab.layers.launch import launch
 
 MAX_IMAGES = 2**24  # of the cell, around one atom
@@ -22,6 +22,11 @@ class Periodic(NamedTuple):
     images: torch.Tensor | None  # (B, 2) to visit per atom (NaN if singular); surely in range per pair
     wraps: torch.Tensor | None  # (N, 3) cells that each atom was moved by
     wrapped: torch.Tensor  # (N, 3)
+
+
+@wp.func
+def magnitudes(matrix: wp.mat33d):
+    return wp.matrix_from_rows(wp.abs(matrix[0]), wp.abs(matrix[1]), wp.abs(matrix[2]))
 
 
 def reduce_cells(
@@ -60,16 +65,16 @@ def reduce_cells(
         if steps == before:
             break
     basis = steps * cell
-    gram = basis * wp.transpose(basis) + open_axes
-    dual = wp.inverse(gram) * basis  # DUAL @ position gives fractional coordinates
+    lengths = wp.vec3d(wp.length(basis[0]), wp.length(basis[1]), wp.length(basis[2])) + wp.get_diag(open_axes)
+    shrink = wp.diag(wp.cw_div(wp.vec3d(one), lengths))  # unit rows, whose determinant cannot overflow
+    unit = shrink * basis
+    dual = shrink * wp.inverse(unit * wp.transpose(unit) + open_axes) * unit  # gives fractional coordinates
     to_visit, sure_radius = wp.float64(1.0), wp.float64(cutoff)
     for axis in range(3):
         to_visit *= wp.float64(2.0) * cutoff * wp.length(dual[axis]) + one
         sure_radius -= wp.length(basis[axis]) / wp.float64(2.0)
         # A vector that is no longer than the rounding of its terms is zero: the cell is flat.
-        rounding = tolerance * wp.length(
-            wp.abs(steps[axis]) * wp.matrix_from_rows(wp.abs(cell[0]), wp.abs(cell[1]), wp.abs(cell[2]))
-        )
+        rounding = tolerance * wp.length(wp.abs(steps[axis]) * magnitudes(cell))
         if open_axes[axis, axis] == zero and not wp.length(basis[axis]) > rounding:
             to_visit = wp.float64(wp.nan)
     sure = zero
@@ -105,7 +110,9 @@ def wrap_atoms(
     whole = wp.vec3d(wp.floor(fraction[0]), wp.floor(fraction[1]), wp.floor(fraction[2]))
     shift = whole * lattices[system, STEPS]
     position -= whole * lattices[system, BASIS]
-    if not wp.length(shift) < wp.float64(MAX_SHIFT):
+    # Far along a tilted open axis, rounding alone would spread an atom over many cells.
+    spread = wp.length(magnitudes(lattices[system, DUAL]) * wp.abs(position))
+    if not (wp.length(shift) < wp.float64(MAX_SHIFT) and spread < wp.float64(MAX_SHIFT // 64)):
         position = wp.vec3d(wp.float64(wp.nan))
         shift = wp.vec3d()
     wraps[atom] = wp.vec3i(shift)
@@ -152,17 +159,16 @@ def check_lattices(
             f"over the limit of {MAX_IMAGES:,}. Are both in the same unit?"
         )
     if sure.max() > 1:
-        sizes = (
-            np.array([len(periodic.wrapped)])
-            if batch is None
-            else batch.unique(return_counts=True)[1].numpy(force=True)
-        )
-        if cell.ndim == 3 and batch is not None:
-            sure = sure[batch.unique().numpy(force=True)]
+        sizes = np.array([len(periodic.wrapped)])
+        if batch is not None:
+            present, sizes = np.unique(batch.numpy(force=True), return_counts=True)
+            sure = sure[present] if cell.ndim == 3 else sure
         pairs = (sizes * (sizes * sure - 1).clip(0)).sum()
         refuse_pairs(pairs / 2, pairs, pair_bytes, f"cutoff={cutoff:g}", cell.device)  # a half list has half
-    if not np.isfinite(periodic.wrapped.numpy(force=True)).all():
-        raise ValueError(f"positions must lie within {MAX_SHIFT:,} cells of the origin, got one beyond")
+    if not all_finite(periodic.wrapped):
+        raise ValueError(
+            f"positions must lie within {MAX_SHIFT:,} cells of the origin (fewer along a tilted open axis)"
+        )
 
 
 def parse_cell(
@@ -170,7 +176,7 @@ def parse_cell(
 ) -> tuple[torch.Tensor | None, torch.Tensor | None, int]:
     """Returns the cell (None if nothing is periodic), `(B, 3)` flags or None, and a bit per axis.
 
-    Flags given in Python travel as the bits, since copying them to a GPU would make it wait.
+    Three Python bools travel as the bits, since copying them to a GPU would make it wait.
     """
     if isinstance(pbc, (np.ndarray, np.bool_)):
         pbc = pbc.tolist()

@@ -121,14 +121,14 @@ def launch(function: Callable[..., None], count: int, like: torch.Tensor, *args:
     """
     if count == 0:
         return
-    stream = warp_stream(torch.cuda.current_stream(like.device)) if like.is_cuda else None
     workers = 1 if like.is_cuda else max(1, min(torch.get_num_threads(), count // grain))
     # Several slices a worker even out dense and empty regions, and let an interrupt through.
     step = count if like.is_cuda else -(-count // (workers * max(1, min(16, count // (4 * grain * workers)))))
     slices = iter(range(0, count, step))
 
     def work() -> None:
-        command = bind(function, like, args)
+        command = bind(function, like, args)  # starts Warp, which a stream needs
+        stream = warp_stream(torch.cuda.current_stream(like.device)) if like.is_cuda else None
         for first in slices:
             command.params[1].value = first
             if command.bounds.size != min(step, count - first):
@@ -137,8 +137,11 @@ def launch(function: Callable[..., None], count: int, like: torch.Tensor, *args:
 
     label = torch.profiler.record_function if torch.autograd._profiler_enabled() else contextlib.nullcontext
     with label(f"warp::{function.__name__}"):
-        helpers = [thread_pool(os.getpid()).submit(work) for _ in range(workers - 1)]
+        helpers = []
         try:
+            with contextlib.suppress(RuntimeError):  # no new threads, as at exit: the caller does it all
+                for _ in range(workers - 1):
+                    helpers.append(thread_pool(os.getpid()).submit(work))
             work()
         finally:
             list(slices)  # after an error or an interrupt, leave the helpers nothing more to start

@@ -7,6 +7,7 @@ import torch
 
 TILE = 2048  # values that a program holds at once: 16 rows of 128
 MAX_TRITON_WIDTH = 8192
+tl: Any  # triton.language, once it is imported
 
 
 @functools.cache

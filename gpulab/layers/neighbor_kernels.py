@@ -123,6 +123,7 @@ def find_neighbors(
     if not counting and starts[i + 1] > wp.int64(distances.shape[0]):  # past `max_pairs`
         return
     home = wrapped[i]
+    span = span_of(systems, batch, i, order.shape[0])
     end = wp.where(counting, wp.int64(0), starts[i])
 
     # The images of the cell that the sphere overlaps: for most atoms of a large cell, only one.
@@ -133,16 +134,21 @@ def find_neighbors(
         system = lattice_of(batch, i, lattices.shape[0])
         cell = lattices[system, CELL]
         for axis in range(3):
-            fraction = wp.dot(lattices[system, DUAL][axis], wp.vec3d(home))
-            reach = wp.length(lattices[system, DUAL][axis]) * wp.float64(cutoff + epsilon * scale)
+            dual = lattices[system, DUAL][axis]
+            fraction, reach = wp.dot(dual, wp.vec3d(home)), wp.length(dual) * wp.float64(cutoff)
+            reach += wp.float64(epsilon) * (reach + wp.dot(wp.abs(dual), wp.abs(wp.vec3d(home))))
             low[axis] = int(wp.floor(fraction - reach))
             extent[axis] = int(wp.floor(fraction + reach)) - low[axis] + 1
         # Only where the host could not look: a bad atom has no neighbors, a bad cell overflows any list.
+        atoms = wp.float64(span[1] - span[0] + 1)
         bad_cell = not images[system][0] <= wp.float64(MAX_IMAGES)
+        bad_cell = bad_cell or atoms * (atoms * images[system][1] - wp.float64(1.0)) > wp.float64(2.0) * wp.float64(
+            MAX_ROWS
+        )
+        bad_cell = bad_cell or (lattices.shape[0] > 1 and batch[i] != wp.int64(system))
         extent = wp.where(bad_cell or not wp.isfinite(home), wp.vec3i(0), extent)
         end += wp.where(bad_cell, wp.int64(MAX_ROWS + 1), wp.int64(0))
 
-    span = span_of(systems, batch, i, order.shape[0])
     note = int(0)
     replay = not counting and notes[i, NOTES - 1][0] < 0
     for number in range(extent[0] * extent[1] * extent[2]):

@@ -150,7 +150,7 @@ def pair_gradients(ctx: Any, *grads: torch.Tensor | None) -> tuple[torch.Tensor 
         if batch is None or len(ctx.cell_shape) == 2:
             cell_grad = by_atom.sum(0).expand(ctx.cell_shape)
         else:
-            cell_grad = pull.new_zeros(ctx.cell_shape).index_add(0, batch, by_atom)
+            cell_grad = pull.new_zeros(ctx.cell_shape).index_add(0, batch.clamp(0, ctx.cell_shape[0] - 1), by_atom)
         cell_grad = cell_grad + 0 * distances[:1].sum() if ctx.padded else cell_grad
     return positions_grad, cell_grad, *[None] * 9
 

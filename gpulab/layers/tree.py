@@ -7,6 +7,7 @@ and the tree needs no pointers. The boxes are exact: the order decides the speed
 
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 import warp as wp
 
@@ -77,28 +78,27 @@ def row_in(order: wp.array[wp.int64], slot: int):
 
 def curve_order(points: torch.Tensor) -> torch.Tensor:
     """A permutation that puts nearby points next to each other."""
-    count = len(points)
+    count = points.shape[0]
     slot_bits = count.bit_length()
     bits = min(2 * slot_bits // 3, (56 - slot_bits) // 3)
-    center = points[:: count // 64 + 1].nanmedian(0, keepdim=True).values
-    # Each further pass resolves finer cells. The CPU looks whether it needs them; CUDA cannot wait.
-    for passes in (2,) if points.is_cuda else (1, 3):
-        order = None
-        for skip in reversed(range(0, passes * bits, bits)):
-            keys = points.new_empty(count, dtype=torch.int64)
-            launch(curve_keys, count, points, points, order, center, skip, bits, slot_bits, keys)
-            if points.is_cuda:
-                slots = keys.sort().values & (2**slot_bits - 1)
-            else:
-                keys.numpy().sort()  # NumPy's sort is vectorized
-                slots = torch.from_numpy(keys.numpy() & (2**slot_bits - 1))
-            order = slots if order is None else order[slots]
-        if points.is_cuda:
-            break
-        cells = keys.numpy()[:: 4 * WIDTH] >> slot_bits
-        if (cells[1:] != cells[:-1]).all():
-            break
-    assert order is not None
+    sample = points[:: count // 64 + 1].sort(0).values  # torch's median is refused in deterministic mode
+    center = sample[sample.shape[0] // 2, None]
+
+    def sort_by_level(order: torch.Tensor | None, level: int) -> tuple[torch.Tensor, Any]:
+        """A stable sort by the next `bits` of each axis, and the sorted keys."""
+        keys: Any = points.new_empty(count, dtype=torch.int64)
+        launch(curve_keys, count, points, points, order, center, level * bits, bits, slot_bits, keys)
+        keys = keys.sort().values if points.is_cuda else np.sort(keys.numpy())  # NumPy's sort is vectorized
+        slots = torch.as_tensor(keys & (2**slot_bits - 1), device=points.device)
+        return slots if order is None else order[slots], keys
+
+    if points.is_cuda:  # looking whether finer cells are needed would make the host wait
+        return sort_by_level(sort_by_level(None, 1)[0], 0)[0]
+    order, keys = sort_by_level(None, 0)
+    cells = keys[:: 4 * WIDTH] >> slot_bits
+    if (cells[1:] == cells[:-1]).any():  # a crowded cell: start again from finer ones
+        for level in (2, 1, 0):
+            order = sort_by_level(None if level == 2 else order, level)[0]
     return order
 
 

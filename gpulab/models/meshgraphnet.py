@@ -8,6 +8,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from gpulab.layers.layer_norm import LayerNorm
+from gpulab.models import message_passing
 from gpulab.models.message_passing import GRAPHS, Pieces
 
 Norm = Callable[[int], nn.Module]
@@ -111,9 +112,16 @@ class MeshGraphNet(nn.Module):
 
     def _graph(self, edge_index: torch.Tensor, nodes: int) -> Any:
         """The back end's form of the graph, checked and built only when the edges differ from last time's."""
+        # Small pieces that outlive their neighbors fragment the C heap to several times the memory in use.
+        piece_size = (
+            message_passing.PIECE_VALUES["cpu" if edge_index.is_cpu and not self.low_memory else "cuda"] // self.hidden
+        )
         if torch.compiler.is_compiling() or (edge_index.is_cuda and torch.cuda.is_current_stream_capturing()):
-            return GRAPHS[self.backend](edge_index, nodes, self.hidden)  # no value can be read here
-        key, last = (self.backend, nodes, edge_index.device, torch.is_inference_mode_enabled()), self._last_graph
+            return GRAPHS[self.backend](edge_index, nodes, piece_size)  # no value can be read here
+        key, last = (
+            (self.backend, piece_size, nodes, edge_index.device, torch.is_inference_mode_enabled()),
+            self._last_graph,
+        )
         if last is None or last[0] != key or not torch.equal(last[1], edge_index):
             if (outside := (edge_index < 0) | (edge_index >= nodes)).any():
                 edge = int(outside.any(0).nonzero()[0])
@@ -121,7 +129,7 @@ class MeshGraphNet(nn.Module):
                     f"edge_index must be from 0 to {nodes - 1}, got {edge_index[:, edge].tolist()} in column {edge}"
                 )
             edge_index = edge_index.clone(memory_format=torch.contiguous_format)
-            last = self._last_graph = key, edge_index, GRAPHS[self.backend](edge_index, nodes, self.hidden)
+            last = self._last_graph = key, edge_index, GRAPHS[self.backend](edge_index, nodes, piece_size)
         return last[2]
 
     def __getstate__(self) -> dict[str, Any]:

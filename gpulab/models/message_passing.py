@@ -36,7 +36,7 @@ def import_dgl() -> Any:
 
 
 class DglGraph:
-    def __init__(self, edge_index: torch.Tensor, nodes: int, hidden: int) -> None:
+    def __init__(self, edge_index: torch.Tensor, nodes: int, piece_size: int) -> None:
         dgl = import_dgl()
         self.piece_size = max(1, edge_index.shape[1])
         try:
@@ -84,7 +84,7 @@ def pyg_layer() -> Any:
 
 
 class PygGraph:
-    def __init__(self, edge_index: torch.Tensor, nodes: int, hidden: int) -> None:
+    def __init__(self, edge_index: torch.Tensor, nodes: int, piece_size: int) -> None:
         self.edge_index, self.piece_size = edge_index, max(1, edge_index.shape[1])
         self.layer = pyg_layer()
 
@@ -116,12 +116,9 @@ class GatherEnds(torch.autograd.Function):
 
 
 class FusedGraph:
-    def __init__(self, edge_index: torch.Tensor, nodes: int, hidden: int) -> None:
+    def __init__(self, edge_index: torch.Tensor, nodes: int, piece_size: int) -> None:
         # Under the compiler one piece is better: it fuses the element-wise work by itself.
-        whole = torch.compiler.is_compiling()
-        self.piece_size = max(
-            1, edge_index.shape[1] if whole else PIECE_VALUES.get(edge_index.device.type, 2**24) // hidden
-        )
+        self.piece_size = max(1, edge_index.shape[1] if torch.compiler.is_compiling() else piece_size)
         self.destinations = edge_index[1].split(self.piece_size)
         self.ends = torch.stack([2 * edge_index[0], 2 * edge_index[1] + 1], 1).split(self.piece_size)
 

@@ -12,12 +12,13 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
 from gpulab.workbook.display import note, notebook_shell
-from gpulab.workbook.profiling import COPIES, REST, WAITS, Breakdown, largest
+from gpulab.workbook.profiling import COPIES, PYTHON, REST, WAITS, Breakdown, largest
 from gpulab.workbook.results import recorded
 from gpulab.workbook.timing import Timings
 
 # Okabe and Ito's colors, which the color-blind can tell apart.
 COLORS = ["#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#F0E442", "#444444"]
+NEUTRAL = {PYTHON: ("#888888", None), COPIES: ("white", "///"), WAITS: ("white", "xxx"), REST: ("#CCCCCC", None)}
 MARKERS = "os^DvPX*"
 
 
@@ -37,7 +38,6 @@ def use_style() -> None:
             "grid.alpha": 0.25,
             "legend.fontsize": 9,
             "legend.frameon": False,
-            "text.parse_math": False,  # names may hold dollar signs
         }
     )
 
@@ -45,10 +45,17 @@ def use_style() -> None:
 def show(caption: str) -> None:
     """Finish the current figure. The caption says whether it is measured, on what, and in which dtype."""
     figure = plt.gcf()
-    figure.supxlabel(textwrap.fill(caption, int(14 * figure.get_figwidth())), fontsize=8.5, color="#444444")
+    figure.supxlabel(
+        textwrap.fill(caption, int(14 * figure.get_figwidth())), fontsize=8.5, color="#444444", parse_math=False
+    )
     if shell := notebook_shell():  # nbval compares a figure's text, which would hold its size
         shell.display_formatter.formatters["text/plain"].for_type(Figure, lambda _, out, cycle: out.text("<figure>"))
     plt.show()
+
+
+def literal(name: str) -> str:
+    """Matplotlib would read what stands between two dollar signs as mathematics."""
+    return name.replace("$", r"\$")
 
 
 def log_axes(axes: Axes, which: str = "xy") -> None:
@@ -58,7 +65,7 @@ def log_axes(axes: Axes, which: str = "xy") -> None:
         axis = getattr(axes, f"{letter}axis")
         low, high = axis.get_view_interval()
         axis.set_major_locator(
-            LogLocator(subs=(1, 2, 3, 5, 7) if high < 6 * low else (1, 2, 5) if high < 60 * low else (1,))
+            LogLocator(subs=(1, 2, 3, 5, 7) if high < 6 * low else (1, 2, 5) if high < 500 * low else (1,))
         )
         axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:,.0f}" if value >= 1 else f"{value:g}"))
         axis.set_minor_formatter(NullFormatter())
@@ -84,7 +91,8 @@ def plot_relative(timings: Timings, baseline: str, xlabel: str, axes: Axes | Non
             ]
         ).T
         missing = next((m for m in series if m.status != "ok"), None)
-        label = name if missing is None else f"{name} ({missing.status} from {missing.size:,.0f})"
+        since = "" if missing is None or missing is series[0] else f" from {missing.size:,.0f}"
+        label = literal(name if missing is None else f"{name} ({missing.status}{since})")
         axes.plot(sizes, median, marker=MARKERS[number % len(MARKERS)], color=color, label=label)
         axes.fill_between(sizes, low, high, color=color, alpha=0.15, linewidth=0)
     axes.set(xlabel=xlabel, ylabel=f"time relative to {baseline}\n(lower is better)")
@@ -101,7 +109,7 @@ def plot_bars(timings: Timings, baseline: str | None, xlabel: str = "", axes: Ax
     width = 0.86 / len(timings.names)
     for number, name in enumerate(timings.names):
         color = COLORS[number % len(COLORS)]
-        axes.bar(0, 0, 0, color=color, label=name)
+        axes.bar(0, 0, 0, color=color, label=literal(name))
         for m in timings.series(name):
             x = workloads.index(m.workload) - 0.43 + (number + 0.5) * width
             value = m.median / base.get((m.workload, m.size), np.nan) if baseline else (m.peak_bytes or 0) / 1e9
@@ -144,7 +152,7 @@ def show_recorded(benchmark: str, baseline: str, starting: str = "", dtype: str 
         show(f"Recorded by `gpulab bench {benchmark}`: measured on {timings.hardware}, {dtype}.")
 
 
-def plot_breakdowns(breakdowns: Mapping[str, Breakdown], groups: int = 6) -> Axes:
+def plot_breakdowns(breakdowns: Mapping[str, Breakdown], groups: int | None = None) -> Axes:
     """One stacked bar per profile (two on a GPU: its own timeline and the host's). Waits and copies are hatched."""
     bars: dict[str, dict[str, float]] = {}
     for label, result in breakdowns.items():
@@ -153,16 +161,25 @@ def plot_breakdowns(breakdowns: Mapping[str, Breakdown], groups: int = 6) -> Axe
         )
     shares = [{name: value / sum(bar.values()) for name, value in bar.items()} for bar in bars.values()]
     peaks = {name: max(share.get(name, 0) for share in shares) for share in shares for name in share}
+    groups = groups or (len(peaks) if all(result.groups for result in breakdowns.values()) else 7)
     names = [name for name in largest(dict(sorted(peaks.items(), key=lambda item: -item[1])), groups) if name != REST]
+    # A group has the same color in every figure, and its backward pass is dotted.
+    kinds = {name: name.removesuffix(", forward").removesuffix(", backward") for name in names}
+    named = [group for result in breakdowns.values() for group in result.groups]
+    colored = [kind for kind in dict.fromkeys([*named, *kinds.values()]) if kind not in NEUTRAL]
+    order = [*colored, *NEUTRAL]
+    names.sort(key=lambda name: (order.index(kinds[name]), name.endswith("backward")))
     axes = plt.subplots(figsize=(9.5, max(1.5 + 0.45 * len(bars), 1.2 + 0.2 * len(names))))[1]
-    labels = [f"{label}\n{sum(bar.values()) * 1e3:,.1f} ms" for label, bar in bars.items()]
+    labels = [f"{literal(label)}\n{sum(bar.values()) * 1e3:,.1f} ms" for label, bar in bars.items()]
+    widths = {name: np.array([100 * share.get(name, 0) for share in shares]) for name in names}
+    if (rest := 100 - sum(widths.values(), np.zeros(len(bars)))).max() > 1e-6:
+        widths[REST], kinds[REST] = rest, REST
     left = np.zeros(len(bars))
-    for number, name in enumerate([*names, REST]):
-        widths = 100 - left if name == REST else np.array([100 * share.get(name, 0) for share in shares])
-        color = {REST: "#BBBBBB", WAITS: "white", COPIES: "white"}.get(name, COLORS[number % len(COLORS)])
-        hatch = {WAITS: "xxx", COPIES: "///"}.get(name, ".." if len(COLORS) <= number < len(names) else None)
-        axes.barh(labels, widths, left=left, label=name, color=color, hatch=hatch, edgecolor="#333333", linewidth=0.4)
-        left += widths
+    for name, width in widths.items():
+        color, hatch = NEUTRAL.get(kinds[name]) or (COLORS[colored.index(kinds[name]) % len(COLORS)], None)
+        hatch = ".." if name.endswith(", backward") else hatch
+        axes.barh(labels, width, left=left, label=literal(name), color=color, hatch=hatch, edgecolor="#333333", lw=0.4)
+        left = left + width
     axes.set(xlabel="share of self time (%)", xlim=(0, 100))
     axes.invert_yaxis()
     axes.legend(loc="upper left", bbox_to_anchor=(1.01, 1))

@@ -17,10 +17,8 @@ from gpulab.workbook.display import Table, format_seconds, muted_stderr
 from gpulab.workbook.machine import Device, hardware, synchronize
 
 WAITS, COPIES, PYTHON, REST = "host waits", "copies", "Python and other libraries", "the rest"
-APART = {
-    WAITS: r"cu(da)?(Stream|Device|Event|Ctx)Synchronize|aten::(item|_local_scalar_dense)$",
-    COPIES: r"cudaMemcpy|aten::(copy_|_to_copy)$",
-}
+WAITING = r"cu(da)?(Stream|Device|Event|Ctx)Synchronize|aten::(item|_local_scalar_dense)$"
+COPYING = r"aten::(copy_|to|_to_copy|clone|contiguous|reshape|flatten)$"
 # Ops whose answer the host must read. On a GPU, each call drains the queue.
 READS_BACK = ("aten::_local_scalar_dense", "aten::nonzero", "aten::equal", "aten::_unique2", "aten::masked_select")
 
@@ -31,6 +29,7 @@ class Breakdown:
     device: dict[str, float]  # the same for the GPU's own timeline; empty on the CPU
     reads_back: int
     hardware: str
+    groups: tuple[str, ...] = ()
 
     def share(self, group: str) -> float:
         """A group's part of the work: of the GPU's time where there is one, else of the host's."""
@@ -59,7 +58,7 @@ class Breakdown:
 def largest(seconds: Mapping[str, float], count: int) -> dict[str, float]:
     """The largest groups, always with waits and copies, and what is left as one."""
     top = [name for name in seconds if name != REST][:count]
-    kept = {name: value for name, value in seconds.items() if name in top or name in APART}
+    kept = {name: value for name, value in seconds.items() if name in top or name in (WAITS, COPIES)}
     rest = sum(value for name, value in seconds.items() if name not in kept)
     return {**kept, REST: rest} if rest else kept
 
@@ -81,13 +80,16 @@ def labelled_warp_launches() -> Iterator[None]:
 
 
 def group_of(event: Any, groups: Mapping[str, str] | None, phases: bool) -> str:
-    for group, pattern in APART.items():
-        if re.match(pattern, event.name):
-            return group
     names = []
     while event is not None:
         names.append(event.name)
         event = event.cpu_parent
+    if re.match(WAITING, names[0]):
+        return WAITS
+    # A copy that an op makes for itself, as `addmm` does of its bias, is that op's own work.
+    ops = [name for name in names if name.startswith("aten::")]
+    if names[0].startswith("cudaMemcpy") or (names[0] == "aten::copy_" and all(re.match(COPYING, op) for op in ops)):
+        return COPIES
     if names == [PYTHON]:
         return PYTHON
     group = names[0]
@@ -141,4 +143,10 @@ def breakdown(
     def ranked(seconds: Mapping[str, float]) -> dict[str, float]:
         return {name: value for name, value in sorted(seconds.items(), key=lambda item: -item[1]) if value > 1e-9}
 
-    return Breakdown(ranked(host), ranked(gpu), sum(event.name in READS_BACK for event in events), hardware(device))
+    return Breakdown(
+        ranked(host),
+        ranked(gpu),
+        sum(event.name in READS_BACK for event in events),
+        hardware(device),
+        tuple(groups or ()),
+    )

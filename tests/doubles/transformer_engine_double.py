@@ -1,4 +1,4 @@
-"""A test double with the signature and the quirks of `transformer_engine.pytorch.LayerNorm` 2.21. It runs on the CPU."""
+"""A test double with the signature and the quirks of `transformer_engine.pytorch.LayerNorm` 2.21, on the CPU."""
 
 import torch
 from torch.autograd.function import once_differentiable

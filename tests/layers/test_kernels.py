@@ -165,7 +165,8 @@ def test_layer_norm_and_meshgraphnet_need_no_warp():
     code = """
 import sys; sys.modules["warp"] = None
 import gpulab, gpulab.models, gpulab.benchmarks.meshgraphnet, torch
-print(gpulab.models.MeshGraphNet(1, 1, 1, hidden=4, layers=1)(torch.ones(2, 1), torch.ones(1, 1), torch.tensor([[0], [1]])).shape)
+model = gpulab.models.MeshGraphNet(1, 1, 1, hidden=4, layers=1)
+print(model(torch.ones(2, 1), torch.ones(1, 1), torch.tensor([[0], [1]])).shape)
 try: gpulab.ball_query
 except ImportError as error: print(error)
 """
@@ -192,3 +193,21 @@ def test_a_search_works_after_an_interrupted_one(monkeypatch):
         patch.setattr(wp.Launch, "launch", interrupted)
         ball_query(points, points, 0.05, 8)
     check_ball_query(ball_query(points, points, 0.05, 8).indices, points, points, 0.05)
+
+
+def test_one_query_a_stray_batch_entry_and_a_wrong_unit_on_the_cuda_branches(as_if_on_cuda):
+    points, cells = rand(300, 3), torch.eye(3).repeat(2, 1, 1).requires_grad_()
+    check_ball_query(as_if_on_cuda(lambda: ball_query(points, points[:1], 0.3, 5))[0].indices, points, points[:1], 0.3)
+    stray = as_if_on_cuda(lambda: neighbor_list(points, 0.1, cell=cells, batch=torch.arange(300) % 3, max_pairs=999))[0]
+    assert torch.autograd.grad(stray.distances.sum(), cells)[0].isnan().all()
+    assert as_if_on_cuda(lambda: neighbor_list(points, 100, cell=cells[0], max_pairs=9))[0].distances.isnan().all()
+
+
+def test_a_first_cuda_launch_starts_warp_before_it_wraps_a_stream():
+    code = """
+import torch, warp, gpulab, gpulab.layers.launch as launch
+torch.Tensor.is_cuda, torch.cuda.current_stream = True, lambda device: device
+launch.warp_stream = lambda device: warp.device_from_torch(device) and None
+print(gpulab.ball_query(torch.eye(3), torch.eye(3), 1, 1).indices.tolist())
+"""
+    assert run_python(code) == "[[0], [1], [2]]\n"

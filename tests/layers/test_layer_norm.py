@@ -223,7 +223,11 @@ def test_a_named_back_end_never_falls_back_on_the_cpu():
     assert LayerNorm(4).backend_for(rand(2, 4)) == "torch"
     with pytest.raises(RuntimeError, match="cannot run"):
         LayerNorm(4, backend="transformer_engine")(rand(2, 4))
-    code = "import torch, gpulab\ntry: gpulab.LayerNorm(4, backend='triton')(torch.ones(4))\nexcept RuntimeError as e: print(e)"
+    code = """
+import torch, gpulab
+try: gpulab.LayerNorm(4, backend="triton")(torch.ones(4))
+except RuntimeError as error: print(error)
+"""
     assert "'triton' back end cannot run" in run_python(code, TRITON_INTERPRET=None)
 
 

@@ -315,3 +315,19 @@ def test_graph_replay(cuda):
         lambda: neighbor_list(positions, 0.1, cell=cell, max_pairs=60_000), [positions], [rand(3000, 3, seed=1)]
     )
     check_neighbors(result.edge_index[:, : result.num_pairs], positions, 0.1, box=[1, 1, 1])
+
+
+def test_far_along_an_open_axis(device):
+    positions = torch.tensor([[1.0, 1, 0], [2, 1, 0], [1, 1, 1e12], [2, 1, 1e12]], device=device)
+    slab = {"cell": 10 * torch.eye(3, device=device), "pbc": (True, True, False)}
+    assert rows(neighbor_list(positions, 3, **slab)) == both_ways((0, 1, 0, 0, 0), (2, 3, 0, 0, 0))
+    slab["cell"][:2, 2] = 3
+    with pytest.raises(ValueError, match="positions must lie within"):
+        neighbor_list(positions, 3, **slab)
+
+
+@pytest.mark.parametrize("scale", [2.0**-200, 2.0**200])
+def test_the_unit_of_length_does_not_matter(device, scale):
+    positions, cells, _ = small_crystals(device)
+    result = neighbor_list(scale * positions, scale * 3, cell=scale * cells[0])
+    check_periodic_neighbors(result.edge_index, result.shifts, positions, 3, cells[0])

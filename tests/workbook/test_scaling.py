@@ -41,7 +41,8 @@ def start_two_ranks(checkpoint, device, steps):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     launcher = f"-m torch.distributed.run --nproc-per-node 2 --master-addr 127.0.0.1 --master-port {port}"
-    script = f"-m gpulab.workbook.train_parts --nodes 300 --hidden 8 --layers 3 --shares 1 3 --save-every 2 --device {device.type}"
+    script = "-m gpulab.workbook.train_parts --nodes 300 --hidden 8 --layers 3 --shares 1 3"
+    script += f" --save-every 2 --device {device.type}"
     command = [sys.executable, *launcher.split(), *script.split(), "--steps", str(steps), "--checkpoint", checkpoint]
     loopback = {"GLOO_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else {}
     return subprocess.Popen(command, cwd=ROOT, env=os.environ | loopback, stdout=subprocess.PIPE, text=True)
