@@ -32,7 +32,7 @@ SLIPS = {  # one plausible slip in each solution
     "sum_by_destination": ("index_add_", "index_copy_"),
     "first_node_layer": ("(wind @ for_wind.T)[batch]", "wind[batch] @ for_wind.T"),
     "relative_step_time": ("speed_ups.get(group, 1)", "max(speed_ups.values())"),
-    "pad_with_first": ("indices[..., :1]", "0"),
+    "from_zero_padded": ("slots >= counts[..., None]", "indices == 0"),
     "halo_depths": ("source, destination =", "destination, source ="),
 }
 

@@ -92,6 +92,9 @@ def workloads(device: torch.device, full: bool) -> Iterator[Workload]:
         data, probes = points.double().numpy(), queries.double().numpy()
         return {
             "scipy": lambda: KDTree(data).query_ball_point(probes, radius, workers=-1, return_sorted=False),
+            "scipy, tuned": lambda: KDTree(probes, **TUNED).sparse_distance_matrix(
+                KDTree(data, **TUNED), radius, output_type="ndarray"
+            ),
             "gpulab": partial(ball_pairs, points.to(device), queries.to(device), radius),
         }
 

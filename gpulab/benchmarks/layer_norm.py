@@ -1,5 +1,6 @@
 """LayerNorm's back ends beside `nn.LayerNorm`, forward and backward, on rows of width 128."""
 
+import importlib
 from collections.abc import Callable, Iterator
 from functools import partial
 
@@ -34,6 +35,8 @@ def layer_norm_passes(rows: int, device: torch.device, dtype: torch.dtype) -> Co
         "gpulab, auto": passes(LayerNorm(128)),
         "Transformer Engine": why_untimed("transformer_engine", device)
         or passes(LayerNorm(128, backend="transformer_engine")),
+        "Transformer Engine, unwrapped": why_untimed("transformer_engine", device)
+        or passes(importlib.import_module("transformer_engine.pytorch").LayerNorm(128)),
         "Triton": why_untimed("triton", device) or passes(LayerNorm(128, backend="triton")),
     }
 

@@ -8,7 +8,7 @@ import torch
 
 from gpulab import LayerNorm
 from gpulab.benchmarks.layer_norm import why_untimed
-from gpulab.benchmarks.runner import Workload, if_available
+from gpulab.benchmarks.runner import Workload
 from gpulab.models import MeshGraphNet
 from gpulab.models.message_passing import GRAPHS
 from gpulab.workbook.flow import Flow, cylinder_flow
@@ -26,7 +26,6 @@ BARS = {  # graph back end, LayerNorm back end (None for nn.LayerNorm)
 }
 
 
-@if_available
 def training_step(
     flow: Flow, backend: str, kernel: str | None = None, half: bool = False, **options: Any
 ) -> Callable[[], object] | str:
@@ -34,7 +33,10 @@ def training_step(
     device = flow.nodes.device
     if kernel and (reason := why_untimed(kernel, device)):
         return reason
-    GRAPHS[backend](flow.edge_index[:, :0], 1, 1)  # raises if its library cannot run here
+    try:
+        GRAPHS[backend](flow.edge_index[:, :0], 1, 1)
+    except RuntimeError as error:  # its library cannot run here
+        return str(error)
     norm: Any = partial(LayerNorm, backend=kernel) if kernel else torch.nn.LayerNorm
     model = MeshGraphNet(6, 3, 3, backend=backend, norm=norm, **options).to(device)
     optimizer = torch.optim.Adam(model.parameters(), lr=1e-4, fused=True)

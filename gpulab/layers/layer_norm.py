@@ -52,6 +52,18 @@ def device_obstacle(backend: str, device: torch.device) -> str | None:
     return None
 
 
+class Severed(torch.autograd.Function):
+    """`x` as the start of a graph of its own. A leaf would do, but would keep `x` alive under checkpointing."""
+
+    @staticmethod
+    def forward(ctx: Any, anchor: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
+        return x.detach()
+
+    @staticmethod
+    def backward(ctx: Any, *grads: torch.Tensor) -> tuple[None, None]:
+        return None, None
+
+
 class TransformerEnginePass:
     """One forward pass through Transformer Engine's own module, and the backward pass that belongs to it.
 
@@ -75,13 +87,10 @@ class TransformerEnginePass:
         if torch.is_inference_mode_enabled():
             return module(x), []
         with torch.enable_grad(), saved_tensors_hooks(pack, lambda place: saved[place].detach()):
-            # The engine stops at this view, whose edge keeps no tensor alive.
-            inner = x.view_as(x) if x.requires_grad else x.detach()
+            inner = Severed.apply(module.weight, x.detach())
             y = module(inner)
             self.output = get_gradient_edge(y)
-            self.inputs = [
-                get_gradient_edge(value) for value in (inner, module.weight, module.bias) if value.requires_grad
-            ]
+            self.inputs = [get_gradient_edge(value) for value in (inner, module.weight, module.bias)]
         handed_over, saved[:] = saved[:], []
         return y.detach(), handed_over
 
@@ -91,7 +100,7 @@ class TransformerEnginePass:
         self.saved[:] = saved
         grads = torch.autograd.grad([self.output], self.inputs, [dy])
         self.saved.clear()
-        return grads if len(grads) == 3 else (None, *grads)
+        return grads
 
 
 class KernelNorm(torch.autograd.Function):
@@ -191,8 +200,8 @@ class LayerNorm(torch.nn.LayerNorm):
             return f"a row must fit in registers. Keep it to {MAX_TRITON_WIDTH} values"
         if backend == "transformer_engine" and (self.weight is None or self.bias is None):
             return "it needs a weight and a bias. Turn on elementwise_affine and bias"
-        if torch._C._are_functorch_transforms_active():
-            return "it does not support torch.func. Use torch.autograd"
+        if torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0:
+            return "it supports neither torch.func nor forward-mode derivatives. Use torch.autograd.grad"
         return None
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:

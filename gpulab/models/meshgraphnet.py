@@ -82,23 +82,31 @@ class MeshGraphNet(nn.Module):
             recompute = self.low_memory and torch.is_grad_enabled()
             return checkpoint(function, *args, use_reentrant=False) if recompute else function(*args)
 
-        def encode_and_first_block() -> Any:
-            edges = [run(self.edge_encoder, piece) for piece in edge_features.split(graph.piece_size)]
-            return self.blocks[0](graph, self.node_encoder(node_features), edges)
+        # The first blocks are recomputed last, when the others' inputs are gone, so they can go together.
+        blocks, leading = list(self.blocks), max(1, len(self.blocks) // 5)
 
-        x, edges = run(encode_and_first_block)
-        for block in list(self.blocks)[1:]:
+        def encode_and_lead() -> Any:
+            edges = [run(self.edge_encoder, piece) for piece in edge_features.split(graph.piece_size)]
+            x = self.node_encoder(node_features)
+            for block in blocks[:leading]:
+                x, edges = block(graph, x, edges)
+            return x, edges
+
+        x, edges = run(encode_and_lead)
+        for block in blocks[leading:]:
             # Tensors are passed one by one, so that checkpointing frees them as the backward pass goes.
             x, edges = run(lambda block, x, *edges: block(graph, x, edges), block, x, *edges)
         return run(self.decoder, x)
 
     def _check_shapes(self, node_features: torch.Tensor, edge_features: torch.Tensor, edge_index: torch.Tensor) -> None:
-        device = next(self.parameters()).device
+        device, dtype = (weight := next(self.parameters())).device, weight.dtype
         for name, value in dict(
             node_features=node_features, edge_features=edge_features, edge_index=edge_index
         ).items():
             if not isinstance(value, torch.Tensor):
                 raise TypeError(f"{name} must be a torch.Tensor, got {type(value).__name__}")
+            if name != "edge_index" and value.dtype != dtype and not torch.is_autocast_enabled(device.type):
+                raise TypeError(f"{name} must have the model's dtype, {dtype}, got {value.dtype}")
             if value.device != device:
                 raise ValueError(f"{name} must be on {device} like the model, got {value.device}")
         if edge_index.dtype not in (torch.int32, torch.int64) or edge_index.ndim != 2 or len(edge_index) != 2:
@@ -116,7 +124,8 @@ class MeshGraphNet(nn.Module):
         piece_size = (
             message_passing.PIECE_VALUES["cpu" if edge_index.is_cpu and not self.low_memory else "cuda"] // self.hidden
         )
-        if torch.compiler.is_compiling() or (edge_index.is_cuda and torch.cuda.is_current_stream_capturing()):
+        transformed = torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active()
+        if transformed or (edge_index.is_cuda and torch.cuda.is_current_stream_capturing()):
             return GRAPHS[self.backend](edge_index, nodes, piece_size)  # no value can be read here
         key, last = (
             (self.backend, piece_size, nodes, edge_index.device, torch.is_inference_mode_enabled()),

@@ -124,6 +124,8 @@ class FusedGraph:
 
     def update_edges(self, mlp: nn.Sequential, x: torch.Tensor, pieces: Pieces) -> tuple[Pieces, torch.Tensor]:
         first, *rest = cast(Any, mlp)
+        if first._forward_hooks or first._forward_pre_hooks or type(first).forward is not nn.Linear.forward:
+            raise RuntimeError("backend='fused' splits edge_mlp[0], so cannot run its hooks or adapters: use 'pyg'")
         edge_weight, source_weight, destination_weight = first.weight.chunk(3, 1)
         # W [e, x_s, x_d] = W_e e + W_s x_s + W_d x_d: project each node once, not once for each edge.
         bias = nn.functional.pad(first.bias, (x.shape[1], 0))
@@ -131,7 +133,7 @@ class FusedGraph:
         edge_weight = edge_weight.to(table.dtype).contiguous()
         total, updated = pieces[0].new_zeros(x.shape), []
         for e, ends, destinations in zip(pieces, self.ends, self.destinations, strict=True):
-            if torch.compiler.is_compiling():
+            if torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active():
                 hidden = table[ends].sum(1, dtype=table.dtype)
             else:
                 hidden, table = GatherEnds.apply(table, ends)

@@ -72,6 +72,8 @@ class SchNet(nn.Module):
         if atomic_numbers.is_floating_point() or atomic_numbers.shape != positions.shape[:1]:
             found = f"{atomic_numbers.dtype} {tuple(atomic_numbers.shape)}"
             raise ValueError(f"atomic_numbers must be integers of shape {tuple(positions.shape[:1])}, got {found}")
+        if positions.dtype != (dtype := self.embedding.weight.dtype):
+            raise TypeError(f"positions must have the model's dtype, {dtype}, got {positions.dtype}")
         if atomic_numbers.is_cpu and not torch.compiler.is_compiling():
             if (unknown := (atomic_numbers < 0) | (atomic_numbers >= ELEMENTS)).any():
                 raise ValueError(
@@ -79,14 +81,15 @@ class SchNet(nn.Module):
                 )
         with torch.profiler.record_function("neighbor search"):
             pairs = self.neighbors(positions, cell=cell, batch=batch)
-        edges = [(*pairs.edge_index.clamp(min=0), pairs.distances)]
+        distances = pairs.distances.masked_fill(pairs.edge_index[0] < 0, self.cutoff)  # padding has no effect
+        edges = [(*pairs.edge_index.clamp(min=0), distances)]
         if positions.is_cpu and not torch.compiler.is_compiling():  # pieces stay in the cache: several times faster
             edges = list(zip(*(values.split(4096) for values in edges[0]), strict=True))
         pieces = [(i, j, *self._expand(distances)) for i, j, distances in edges]
         x = self.embedding(atomic_numbers.long())
         for interaction in self.interactions:
             x = interaction(x, pieces)
-        energies = self.readout(x)[:, 0].to(positions.dtype)
+        energies = self.readout(x)[:, 0].to(positions.dtype) + 0 * pairs.distances[:1].sum()  # NaN if a list overflowed
         if batch is None:
             return energies.sum(0, keepdim=True)
         if batch_size is None:
@@ -98,6 +101,6 @@ class SchNet(nn.Module):
         centers = torch.arange(self.radial, dtype=fraction.dtype, device=fraction.device)
         # The floor keeps the Gaussians' tails out of the subnormal range, where a CPU crawls.
         basis = (-0.5 * (fraction * (self.radial - 1) - centers).square()).clamp(min=-30).exp()
-        # Zero, with zero slope, at the cutoff: so are the padded slots of a fixed-shape list.
+        # Zero, with zero slope, at the cutoff.
         envelope = 0.5 * (torch.cos(math.pi * fraction.clamp(max=1)) + 1)
         return basis, envelope

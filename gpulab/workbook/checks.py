@@ -24,6 +24,8 @@ def check_close(actual: Any, expected: Any, tolerance: float) -> None:
     if actual.shape != expected.shape:
         raise AssertionError(f"the shape is {actual.shape}, expected {expected.shape}")
     wrong = ~(np.abs(actual - expected) <= tolerance * np.abs(expected).max(initial=0))
+    if wrong.ndim == 0 and wrong:
+        raise AssertionError(f"got {actual:.8g}, expected {expected:.8g}")
     if wrong.any():
         place = tuple(np.argwhere(wrong)[0].tolist())
         raise AssertionError(

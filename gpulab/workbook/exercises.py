@@ -80,7 +80,10 @@ def count_in_balls(answer: Answer, draw: Draw) -> None:
 @checker
 def cell_keys(answer: Answer, draw: Draw) -> None:
     points, size = (draw.whole(-12, 12, 300, 3) + 0.5) / 4, float(draw.size(1, 2))
-    points[0] = draw.size(-50_000, 50_000)
+    # Too small a stride for an axis makes one of these share a key with the next cell along another.
+    strides = [2**power for power in range(4, 20)] + [10**power for power in range(1, 7)]
+    far = [[0, 0, n] for n in strides] + [[0, n, 0] for n in strides] + [[1, 0, 0], [0, 1, 0]]
+    points[: len(far)] = (points.new_tensor(far) + 0.5) * size
     cells, keys = np.floor(as_array(points) / size), as_array(answer(points, size))
     require(keys.shape == (300,) and keys.dtype.kind in "iu", f"expected 300 integers, got {keys.dtype} {keys.shape}")
     for a, b in np.argwhere((cells[:, None] == cells).all(-1) != (keys[:, None] == keys))[:1]:
@@ -180,14 +183,13 @@ def relative_step_time(answer: Answer, draw: Draw) -> None:
 
 
 @checker
-def pad_with_first(answer: Answer, draw: Draw) -> None:
-    used = torch.arange(5, device=draw.device) < draw.whole(1, 6, 2, 9, 1)
-    indices = draw.whole(0, 4, 2, 9, 5).masked_fill(~used, -1)
+def from_zero_padded(answer: Answer, draw: Draw) -> None:
+    counts = draw.whole(0, 6, 2, 9)
+    indices = draw.whole(0, 4, 2, 9, 5) * (torch.arange(5, device=draw.device) < counts[..., None])
     expected = as_array(indices).copy()
     for cloud, query in itertools.product(range(2), range(9)):
-        row = expected[cloud, query]
-        row[row < 0] = row[0]
-    check_close(answer(indices), expected, 0)
+        expected[cloud, query, int(counts[cloud, query]) :] = -1
+    check_close(answer(indices, counts), expected, 0)
 
 
 @checker

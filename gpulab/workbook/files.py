@@ -28,7 +28,7 @@ def clean_text(content: bytes, keep_blank_lines: bool) -> bytes:
     if content.startswith((b"\xff\xfe", b"\xfe\xff")):
         with contextlib.suppress(UnicodeError):
             content = content.decode("utf-16").encode()
-    if b"\0" in content or b"binary" in content[:200] or b'encoding="raw"' in content:
+    if b"\0" in content or b"\nformat binary" in content[:50] or b'encoding="raw"' in content:
         return content
     text = content.removeprefix(b"\xef\xbb\xbf").decode(errors="replace")
     text = re.sub(r"[ \t]+$", "", text.replace("\r\n", "\n").replace("\r", "\n"), flags=re.MULTILINE).strip("\n")
@@ -55,7 +55,10 @@ def read_file(name: FileName, readers: Mapping[str, Callable[[Path], Loaded]]) -
         ):
             copy = Path(folder, "input" + suffix)
             copy.write_bytes(clean_text(content, keep_blank_lines=suffix.endswith("xyz")))
-            return readers[suffix](copy)
+            loaded = readers[suffix](copy)
+        if re.search("(?i)skip|cannot", chatter.getvalue()):  # meshio only prints when it drops cells
+            raise ValueError(" ".join(chatter.getvalue().split()))
+        return loaded
     except OSError as error:
         kind = FileNotFoundError if isinstance(error, FileNotFoundError) else ValueError
         raise kind(f"Cannot read {path}: {error.strerror or error}") from error

@@ -27,7 +27,7 @@ def around_unit_cylinder(mesh: Mesh) -> Mesh:
     corners = points[source[finest.indices]]
     center = (corners.amin(0) + corners.amax(0)) / 2
     radius = torch.maximum((points - center).norm(dim=1).min(), finest.values.max())
-    return Mesh((points - center) / radius, mesh.edge_index)
+    return Mesh(((points - center) / radius).float(), mesh.edge_index)
 
 
 def cylinder_flow(mesh: Mesh, angle: float = 0.0) -> Flow:

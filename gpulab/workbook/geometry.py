@@ -3,6 +3,7 @@
 import importlib
 import math
 import re
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -75,7 +76,39 @@ def edges_of(cells: list[tuple[str, np.ndarray]], size: int) -> torch.Tensor:
     return torch.from_numpy(np.stack([keys % size, keys // size]))
 
 
+def check_complete(path: Path) -> None:
+    """Refuse what the readers would load only a part of, without a word."""
+    content = path.read_bytes()
+    if path.suffix == ".ply" and b"\nformat ascii" in content[:50]:
+        header, _, body = content.partition(b"end_header\n")
+        promised = sum(map(int, re.findall(rb"(?m)^element \S+ (\d+)", header)))
+        if (found := body.count(b"\n")) < promised:
+            raise ValueError(f"it is cut short: its header promises {promised:,} lines, and {found:,} follow")
+    if (
+        path.suffix == ".stl"
+        and b"\0" not in content
+        and not content.split(b"\n")[-2].strip().lower().startswith(b"endsolid")
+    ):
+        raise ValueError("it does not end in 'endsolid'")
+    if path.suffix == ".vtu" and content.count(b"<Piece ") > 1:
+        raise ValueError("it has several pieces: merge them into one first")
+
+
+def plain_obj(content: bytes) -> bytes:
+    """Only points and faces, counted from the start: meshio takes neither shared normals nor negative indices."""
+    lines, count = [], 0
+    for words in map(bytes.split, content.splitlines()):
+        if words[:1] == [b"v"]:
+            count += 1
+            lines.append(b" ".join(words[:4]))
+        elif words[:1] == [b"f"]:
+            corners = [int(word.split(b"/")[0]) for word in words[1:]]
+            lines.append(b"f " + b" ".join(b"%d" % (corner + (count + 1) * (corner < 0)) for corner in corners))
+    return b"\n".join(lines)
+
+
 def load_cells(path: Path) -> tuple[np.ndarray, list[tuple[str, np.ndarray]]]:
+    check_complete(path)
     if path.suffix == ".npy":
         points, cells = np.load(path, allow_pickle=False), []
     elif path.suffix in (".stl", ".ply"):  # meshio hangs on a cut PLY header and misreads some STL
@@ -89,8 +122,8 @@ def load_cells(path: Path) -> tuple[np.ndarray, list[tuple[str, np.ndarray]]]:
             faces = merged.ravel()[faces]
         cells = [("triangle", faces)]
     else:
-        if path.suffix == ".obj":  # meshio wants exactly one normal per point, which few files have
-            path.write_bytes(re.sub(rb"(?m)^\s*v[nt]\s.*\n", b"", path.read_bytes()))
+        if path.suffix == ".obj":
+            path.write_bytes(plain_obj(path.read_bytes()))
         mesh = importlib.import_module("meshio." + {".msh": "gmsh"}.get(path.suffix, path.suffix[1:])).read(str(path))
         points = mesh.points[:, :3] if mesh.points.ndim == 2 else mesh.points  # colors may follow
         cells = [(block.type, block.data) for block in mesh.cells]
@@ -109,7 +142,7 @@ def read_points(name: FileName, dtype: torch.dtype = torch.float32) -> torch.Ten
     return torch.from_numpy(np.pad(points, ((0, 0), (0, 3 - points.shape[1])))).to(dtype)
 
 
-def load_mesh(path: Path) -> Mesh:
+def load_mesh(path: Path, dtype: torch.dtype) -> Mesh:
     points, cells = load_cells(path)
     edges = edges_of(cells, len(points))
     if edges.numel() == 0:
@@ -117,14 +150,17 @@ def load_mesh(path: Path) -> Mesh:
     corners, edge_index = edges.unique(return_inverse=True)
     points = points[corners.numpy()]
     return Mesh(
-        torch.from_numpy(points[:, :2] if np.ptp(points[:, 2:], axis=0).sum() == 0 else points).float(), edge_index
+        torch.from_numpy(points[:, :2] if np.ptp(points[:, 2:], axis=0).sum() == 0 else points).to(dtype), edge_index
     )
 
 
-def read_mesh(name: FileName) -> Mesh:
+def read_mesh(name: FileName, dtype: torch.dtype = torch.float32) -> Mesh:
     """The corners and edges of the cells of an STL, OBJ, PLY, VTU, MSH or SU2 file. Flat meshes get two
-    coordinates. The mid-side nodes of curved cells are not corners, so they are not part of the graph."""
-    return read_file(name, dict.fromkeys([".stl", ".obj", ".ply", ".vtu", ".msh", ".su2"], load_mesh))
+    coordinates. The mid-side nodes of curved cells are not corners, so they are not part of the graph.
+    PLY's polygons come as triangles."""
+    return read_file(
+        name, dict.fromkeys([".stl", ".obj", ".ply", ".vtu", ".msh", ".su2"], partial(load_mesh, dtype=dtype))
+    )
 
 
 def cylinder_mesh(nodes: int, seed: int = 0) -> Mesh:

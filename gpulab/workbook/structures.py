@@ -40,27 +40,30 @@ class Structure(NamedTuple):
         return self.numbers.repeat(copies), self.positions.repeat(copies, 1), batch
 
 
-def pdb_element(line: str) -> str:
+def pdb_element(line: str, aligned: bool) -> str:
     """The element column is often missing or wrong (HO for a hydroxyl hydrogen), and a name like CA is
     carbon in a protein and calcium on its own. So the residue decides."""
     from ase.data import atomic_numbers
 
     name, residue = line[12:16].strip().upper(), line[17:21].strip().upper()
     letters, stated = re.sub("[^A-Z]", "", name), re.sub("[^A-Za-z]", "", line[76:78]).capitalize()
-    ions = {"SOD": "Na", "POT": "K", "CLA": "Cl", "CAL": "Ca", "CES": "Cs", "LIT": "Li"}  # CHARMM's names
-    alone = letters == re.sub("[^A-Z]", "", residue)
+    ions = {"SOD": "Na", "POT": "K", "CLA": "Cl", "CAL": "Ca", "CES": "Cs", "LIT": "Li", "BAR": "Ba"}  # CHARMM's names
+    alone = letters == re.sub("[^A-Z]", "", residue) or residue == "ION" or name.endswith(("+", "-"))
     if alone and letters in ions:
         return ions[letters]
     if stated in atomic_numbers and stated != "X":
-        mistaken = not alone and line.startswith("ATOM") and stated in ("Ho", "He", "Hg", "Hf", "Hs") and name[0] == "H"
+        mistaken = not alone and stated in ("Ho", "He", "Hg", "Hf", "Hs") and name[:1] == "H"
+        mistaken = mistaken and (
+            line.startswith("ATOM") or stated != "Hg" or not aligned or len(name) == 4 or line[12] == " "
+        )
         return "H" if mistaken else stated
     two = letters[:2].capitalize()
-    # By the format, only a two-letter element starts a short name in column 13.
-    flush_left = line[12] != " " and len(name) < 4 and line.startswith("HETATM") and letters[:1] != "H"
+    # By the format, only a two-letter element starts a short name in column 13. Not all files keep to it.
+    flush_left = aligned and line[12] != " " and len(name) < 4 and line.startswith("HETATM") and letters[:1] != "H"
     if two in atomic_numbers and (
         (alone and len(letters) == 2)
         or flush_left
-        or letters == two.upper() in ("CL", "BR", "FE", "ZN", "MG", "MN", "SE")
+        or letters == two.upper() in ("CL", "BR", "FE", "ZN", "MG", "MN", "SE", "SI")
     ):
         return two
     if letters[:1] == "D":
@@ -76,7 +79,11 @@ def load_pdb(path: Path) -> Any:
 
     lines = []
     locations: dict[str, str] = {}
-    for line in path.read_text().splitlines():
+    text = path.read_text()
+    aligned = re.search(r"(?m)^(ATOM  |HETATM).{6} [CNOH]", text) is not None and not re.search(
+        r"(?m)^(ATOM  |HETATM).{6}[CNO]  ", text
+    )
+    for line in text.splitlines():
         if line.startswith("END"):
             break
         if line.startswith("CRYST1"):
@@ -85,7 +92,9 @@ def load_pdb(path: Path) -> Any:
             if len(line) < 54:
                 raise ValueError(f"an atom's line ends before its coordinates do: {line!r}")
             if line[16] == " " or locations.setdefault(line[21:27], line[16]) == line[16]:
-                lines.append(f"ATOM      1  X   UNK A   1    {line[30:54]}  1.00  0.00          {pdb_element(line):>2}")
+                lines.append(
+                    f"ATOM      1  X   UNK A   1    {line[30:54]}  1.00  0.00          {pdb_element(line, aligned):>2}"
+                )
     path.write_text("\n".join(lines) + "\n")
     return ase.io.read(path, index=0, format="proteindatabank")
 
@@ -97,6 +106,8 @@ def load_mmcif(path: Path) -> Any:
     structure = gemmi.read_structure(str(path), format=gemmi.CoorFormat.Mmcif)
     structure.remove_alternative_conformations()
     atoms = [site.atom for site in structure[0].all()] if len(structure) else []
+    if not atoms:
+        raise ValueError("it holds no mmCIF atoms. Save a small-molecule CIF as extended XYZ first")
     if unknown := [atom.name for atom in atoms if not atom.element.atomic_number]:
         raise ValueError(f"atom {unknown[0]!r} has no known element")
     positions = np.reshape([atom.pos.tolist() for atom in atoms], (-1, 3))
@@ -106,6 +117,13 @@ def load_mmcif(path: Path) -> Any:
 def load_xyz(path: Path) -> Any:
     import ase.io
 
+    count, comment, *rest = path.read_text().splitlines()
+    if int(count) > len(rest):
+        raise ValueError(
+            f"it is cut short: its first line promises {int(count):,} atoms, and {len(rest):,} lines follow"
+        )
+    if "Properties=" in comment and not re.search(r"[=:\"]pos(itions)?:R:3", comment):  # ASE would put them all at 0
+        raise ValueError("its Properties name no pos:R:3 column")
     return ase.io.read(path, index=0, format="extxyz")
 
 

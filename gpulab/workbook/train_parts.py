@@ -52,7 +52,9 @@ def train(options: argparse.Namespace, device: torch.device) -> None:
     shares = options.shares or [1.0] * ranks
     if len(shares) != ranks:
         raise ValueError(f"--shares needs a number for each of the {ranks} ranks, got {len(shares)}")
-    mesh = around_unit_cylinder(read_mesh(options.mesh)) if options.mesh else cylinder_mesh(options.nodes)
+    mesh = (
+        around_unit_cylinder(read_mesh(options.mesh, torch.float64)) if options.mesh else cylinder_mesh(options.nodes)
+    )
     flow = cylinder_flow(mesh)
     part = with_halo(mesh.edge_index, assign_owners(mesh.points, shares) == rank, options.layers)
     inputs = [tensor.to(device) for tensor in (flow.nodes[part.nodes], flow.edges[part.edges], part.edge_index)]

@@ -120,3 +120,14 @@ def test_the_fused_back_end_compiles_as_one_graph(device):
     outputs = torch.compile(model, fullgraph=True, backend="aot_eager")(*inputs), by_definition(model, *inputs)
     torch.testing.assert_close(*outputs)
     torch.testing.assert_close(*(torch.autograd.grad(output.sum(), inputs[0]) for output in outputs))
+
+
+def test_the_fused_back_end_skips_no_hook_and_names_a_wrong_dtype():
+    model, nodes, *rest = problem("random", "cpu")
+    slope = torch.func.grad(lambda nodes: model(nodes, *rest).sum())(nodes)
+    torch.testing.assert_close(slope, torch.autograd.grad(by_definition(model, nodes, *rest).sum(), nodes)[0])
+    with pytest.raises(TypeError, match="node_features.*float32"):
+        model(nodes.float(), *rest)
+    model.blocks[1].edge_mlp[0].register_forward_hook(print)
+    with pytest.raises(RuntimeError, match="cannot run its hooks"):
+        model(nodes, *rest)

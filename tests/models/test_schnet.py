@@ -46,7 +46,9 @@ def test_every_exact_search_gives_the_same_physics(system):
         torch.testing.assert_close(results[-1], results[0])
     assert results[0][1].abs().max() > 1e-4
     model.neighbors = NeighborList(3.0, max_pairs=10)
-    assert model(*atoms).isnan().all()
+    assert model(*atoms, batch=torch.arange(40, device=atoms[0].device) % 2).isnan().all()
+    shorter = [model(*atoms) for model.neighbors in (NeighborList(2.0), NeighborList(2.0, max_pairs=900))]
+    torch.testing.assert_close(*shorter)
 
 
 def test_rotation_translation_and_relabelling(system):

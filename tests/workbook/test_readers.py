@@ -53,7 +53,8 @@ def test_meshes_as_people_save_them(tmp_path, suffix, how, binary):
 def test_npy_and_obj_with_normals_and_colors(tmp_path):
     np.save(tmp_path / "flat.npy", CORNERS[:, :2])
     assert read_points(tmp_path / "flat.npy").tolist() == (CORNERS * [1, 1, 0]).tolist()
-    (tmp_path / "a.obj").write_text("v 0 0 0 1 1 1\nv 1 0 0 1 1 1\nv 0 1 2 1 1 1\nvn 0 0 1\nf 1//1 2//1 3//1\n")
+    (tmp_path / "a.obj").write_text("v 0 0 0 1 1 1\nv 1 0 0 1 1 1\nv 0 1 2 1 1 1\nvn 0 0 1\nf 1//1 -2//1 -1//1\n")
+    assert read_mesh(tmp_path / "a.obj").edge_index.shape == (2, 6)
     assert read_points(tmp_path / "a.obj").tolist() == [[0, 0, 0], [1, 0, 0], [0, 1, 2]]
 
 
@@ -184,3 +185,26 @@ def test_fetch_keeps_only_whole_files(tmp_path, monkeypatch, capsys, fault):
         finally:
             server.shutdown()
     assert list(structures.benchmark_molecules()) == ["X"]
+
+
+@pytest.mark.parametrize("suffix", [".ply", ".stl", ".vtu"])
+def test_no_part_of_a_mesh_is_lost_silently(tmp_path, suffix):
+    path = tmp_path / f"part{suffix}"
+    whole = write_mesh(path, binary=False)
+    piece = whole[whole.find(b"<Piece") : whole.find(b"</UnstructuredGrid")]
+    path.write_bytes({".ply": whole[:-9], ".stl": whole + whole[:200], ".vtu": whole.replace(piece, 2 * piece)}[suffix])
+    with pytest.raises(ValueError, match="cut short|endsolid|several pieces"):
+        read_mesh(path)
+
+
+@pytest.mark.parametrize("text", ["99999999999\n\nC 0 0 1\n", "1\nProperties=species:S:1:coords:R:3\nC 0 0 1\n"])
+def test_xyz_files_that_ase_would_misread(tmp_path, text):
+    (tmp_path / "a.xyz").write_text(text)
+    with pytest.raises(ValueError, match="cut short|no pos"):
+        read_structure(tmp_path / "a.xyz")
+
+
+@pytest.mark.parametrize("name", ["molecules/stmv.pdb", "periodic/5dfr_solv-cube_equil.pdb"])
+def test_hetatm_records_get_the_same_elements(tmp_path, name):
+    (tmp_path / "het.pdb").write_text(real_data(name).read_text().replace("ATOM  ", "HETATM"))
+    assert formula(read_structure(tmp_path / "het.pdb")) == formula(read_structure(real_data(name)))
