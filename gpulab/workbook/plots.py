@@ -118,10 +118,10 @@ def plot_bars(timings: Timings, baseline: str | None, xlabel: str = "", axes: Ax
                 axes.bar(x, value, width, color=color)
                 axes.annotate(f" {value:.2f}", (x, value), **text)
             else:
-                axes.plot(x, 0, "x", color=color, clip_on=False)
-                axes.annotate(
-                    "   " + ("no baseline" if m.status == "ok" else m.status), (x, 0), color="#555555", **text
-                )
+                foot = axes.get_xaxis_transform()  # a logarithmic axis has no zero to stand on
+                why = "no baseline" if m.status == "ok" else m.status
+                axes.plot(x, 0, "x", color=color, clip_on=False, transform=foot)
+                axes.text(x, 0.04, why, color="#555555", transform=foot, **text)
     axes.set_xticks(range(len(workloads)), workloads)
     axes.set(xlabel=xlabel, xlim=(-0.5, len(workloads) - 0.5), ylim=(0, 1.1 * axes.get_ylim()[1]))
     axes.set_ylabel(f"time relative to\n{baseline}\n(lower is better)" if baseline else "peak memory (GB)")
