@@ -7,6 +7,7 @@ import warp as wp
 
 from gpulab.layers.checks import (
     FLOATS,
+    GAVE_UP,
     MAX_ROWS,
     check_batch,
     check_count,
@@ -39,6 +40,7 @@ from gpulab.layers.tree import (
 
 __all__ = ["BallQuery", "BallQueryResult", "Neighborhoods", "ball_pairs", "ball_query"]
 
+CACHED = 2**18  # points whose tree fits in a CPU's cache
 MAX_POINTS = 2**27  # a row's stride in bytes must fit in 32 bits
 
 
@@ -191,7 +193,7 @@ def find_pairs(
     row = row_in(queries_order, first + wp.tid())
     counting = pair_points.shape[0] == 0
     if counting and starts[0] < wp.int64(0):
-        starts[row + 1] = wp.int64(-1)
+        starts[row + 1] = wp.int64(GAVE_UP)
         return
     query, bound = queries[row], radius * radius
     to_queries, to_points = packed(pair_queries), packed(pair_points)
@@ -225,9 +227,10 @@ def in_3d(name: str, coordinates: torch.Tensor) -> torch.Tensor:
     return torch.nn.functional.pad(coordinates, (0, 1)).contiguous() if flat else coordinates.contiguous()
 
 
-def visiting_order(queries: torch.Tensor) -> torch.Tensor | None:
-    """Neighboring threads should walk the same boxes: a CUDA warp then reads each of them once."""
-    return curve_order(queries) if queries.is_cuda and len(queries) > SMALL else None
+def visiting_order(points: torch.Tensor, queries: torch.Tensor) -> torch.Tensor | None:
+    """Neighboring threads should walk the same boxes: a CUDA warp then reads each of them once, and a
+    CPU finds them in its cache. There the sort pays only for a tree that the cache cannot hold."""
+    return curve_order(queries) if len(queries) > SMALL and (queries.is_cuda or len(points) > CACHED) else None
 
 
 @torch.library.custom_op(f"{OP_NAMESPACE}::ball_query", mutates_args=())
@@ -256,7 +259,7 @@ def ball_query_op(
         return indices.fill_(-1), counts.zero_(), truncated.zero_()
     points, queries = in_3d("points", points), in_3d("queries", queries)
     tree = build_tree(points, points_batch, max_copies=max_points + 1)
-    search = (*tree, queries, queries_batch, visiting_order(queries), radius)
+    search = (*tree, queries, queries_batch, visiting_order(points, queries), radius)
     launch(find_in_balls, len(queries), points, *search, points, nearest, indices, counts, truncated, grain=256)
     return indices, counts, truncated
 
@@ -282,7 +285,7 @@ def ball_pairs_op(
     if len(points) == 0 or len(queries) == 0:
         return points.new_empty(2, 0, dtype=torch.int64)
     points, queries = in_3d("points", points), in_3d("queries", queries)
-    search = (*build_tree(points, points_batch), queries, queries_batch, visiting_order(queries), radius)
+    search = (*build_tree(points, points_batch), queries, queries_batch, visiting_order(points, queries), radius)
     starts = new_counts(len(queries), pair_limit(16, points.device), points.device)
     launch(find_pairs, len(queries), points, *search, starts, None, None, grain=256)
     pairs = allocate((2, total_pairs(starts, 16, f"radius={radius:g}")), torch.int64, points.device)

@@ -9,7 +9,10 @@ import numpy as np
 import torch
 import warp as wp
 
+from gpulab.layers.launch import allocate, quick
+
 MAX_ROWS = 2**31 - 256  # kernels count points and pairs in 32 bits
+GAVE_UP = MAX_ROWS + 1  # the count of a row that was not counted: too many for any list
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 
@@ -54,8 +57,7 @@ def check_count(name: str, value: Any, least: int, most: int = MAX_ROWS) -> int:
 
 
 def all_finite(values: torch.Tensor) -> bool:
-    # On the CPU, NumPy: torch would leave its threads spinning on the cores that the search needs.
-    return bool(values.isfinite().all() if values.is_cuda else np.isfinite(values.numpy(force=True)).all())
+    return bool((values.isfinite() if values.is_cuda else np.isfinite(quick(values))).all())
 
 
 def check_values(name: str, coordinates: torch.Tensor, batch_name: str, batch: torch.Tensor | None) -> None:
@@ -63,7 +65,7 @@ def check_values(name: str, coordinates: torch.Tensor, batch_name: str, batch: t
     if not all_finite(coordinates):
         row = int((~coordinates.isfinite()).nonzero()[0, 0])
         raise ValueError(f"{name} must be finite, got {coordinates[row].tolist()} in row {row}")
-    if batch is not None and len(batch) and (lowest := int(batch.min())) < 0:
+    if batch is not None and len(batch) and (lowest := int(quick(batch).min())) < 0:
         raise ValueError(f"{batch_name} must not be negative, got {lowest}")
 
 
@@ -92,7 +94,7 @@ def pair_limit(pair_bytes: int, device: torch.device) -> int:
 @wp.func
 def record_count(counts: wp.array[wp.int64], row: int, count: wp.int64):
     """Store a row's count, and spend it from the budget in `counts[0]`. Threads that find the budget
-    spent store -1 and stop, so refusing a hopeless search is quick. A CPU thread's update may be
+    spent store GAVE_UP and stop, so refusing a hopeless search is quick. A CPU thread's update may be
     lost, which only delays that."""
     counts[row + 1] = count
     if count > wp.int64(256):  # keeps ordinary searches off the atomic
@@ -101,30 +103,26 @@ def record_count(counts: wp.array[wp.int64], row: int, count: wp.int64):
 
 def new_counts(rows: int, budget: int, device: torch.device) -> torch.Tensor:
     """Room for a count per row, behind the budget of pairs."""
-    if device.type == "cpu":
-        return torch.from_numpy(np.full(rows + 1, budget, np.int64))
-    return torch.full((rows + 1,), budget, dtype=torch.int64, device=device)
+    counts = allocate((rows + 1,), torch.int64, device)
+    quick(counts)[:1] = budget
+    return counts
 
 
-def running_sum(counts: torch.Tensor) -> None:
-    """Turn a budget and the counts into each row's start and the total, in place."""
-    counts[:1].zero_()
-    counts.cumsum_(0)
+def running_sum(counts: torch.Tensor) -> Any:
+    """Turn a budget and the counts into each row's start, in place. Returns the total, on the device."""
+    values = quick(counts)
+    values[:1] = 0
+    return (values.cumsum_(0) if counts.is_cuda else values.cumsum(out=values))[-1]
 
 
 def total_pairs(counts: torch.Tensor, pair_bytes: int, cause: str) -> int:
     """`running_sum`, then read the total. Refuses a result that cannot fit."""
-    if counts.is_cuda:
-        skipped = (counts[1:] < 0).sum()
-        running_sum(counts)
-        total, stopped = torch.stack([counts[-1], skipped]).tolist()
-    else:
-        values = counts.numpy()
-        stopped, values[0] = np.count_nonzero(values[1:] < 0), 0
-        total = int(values.cumsum(out=values)[-1])
-    total, rows = total + stopped, counts.shape[0] - 1
-    refuse_pairs(total, total * rows / max(1, rows - stopped), pair_bytes, cause, counts.device)
-    return int(total)
+    total = int(running_sum(counts))
+    if total > pair_limit(pair_bytes, counts.device):
+        rows = counts.diff()
+        about = float(rows[rows != GAVE_UP].double().mean()) * len(rows)
+        refuse_pairs(total, about, pair_bytes, cause, counts.device)
+    return total
 
 
 def refuse_pairs(least: float, about: float, pair_bytes: int, cause: str, device: torch.device) -> None:

@@ -8,7 +8,7 @@ import torch
 import warp as wp
 
 from gpulab.layers.checks import FLOATS, all_finite, check_tensor, refuse_pairs, search_dtype
-from gpulab.layers.launch import launch
+from gpulab.layers.launch import launch, quick
 
 MAX_IMAGES = 2**24  # of the cell, around one atom
 MAX_SHIFT = 2**29  # cells between an atom and the origin, so that shifts fit in 32 bits
@@ -143,7 +143,7 @@ def check_lattices(
 ) -> None:
     """The checks that read the data, and so make a CUDA device wait."""
     assert periodic.images is not None
-    if cell.ndim == 3 and batch is not None and (highest := int(batch.max())) >= len(cell):
+    if cell.ndim == 3 and batch is not None and (highest := int(quick(batch).max())) >= len(cell):
         raise ValueError(f"batch names system {highest}, but cell and pbc describe only {len(cell)}")
     cells = cell.numpy(force=True).reshape(-1, 3, 3)
     to_visit, sure = periodic.images.numpy(force=True).T

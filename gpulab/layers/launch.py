@@ -4,10 +4,10 @@ import contextlib
 import functools
 import math
 import os
+import queue
 import re
 import threading
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from types import FunctionType
 from typing import Any
 
@@ -67,8 +67,8 @@ def kernel_for(function: Callable[..., None], dtype: torch.dtype) -> wp.Kernel:
     return wp.kernel(twin, module="unique", module_options=KERNEL_OPTIONS)
 
 
-def new_command(function: Callable[..., None], like: torch.Tensor) -> wp.Launch:
-    """Compile if need be, quietly, and make a launch whose arguments belong to nobody else."""
+def new_command(function: Callable[..., None], like: torch.Tensor) -> tuple[wp.Launch, list[Any]]:
+    """Compile if need be, quietly. Returns a launch, and its argument slots, which belong to nobody else."""
     with compile_lock:
         level, wp.config.log_level = wp.config.log_level, wp.LOG_WARNING
         try:
@@ -79,7 +79,7 @@ def new_command(function: Callable[..., None], like: torch.Tensor) -> wp.Launch:
         if hasattr(arg.type, "ndim"):  # Warp's default descriptor is shared between launches
             descriptor = wp.from_torch(torch.empty([0] * arg.type.ndim, device="cpu"), return_ctype=True)
             command.set_param_at_index_from_ctype(number, descriptor)
-    return command
+    return command, [(p, getattr(p, "shape", None), getattr(p, "strides", None)) for p in command.params[2:]]
 
 
 def bind(function: Callable[..., None], like: torch.Tensor, args: tuple[Any, ...]) -> wp.Launch:
@@ -89,16 +89,17 @@ def bind(function: Callable[..., None], like: torch.Tensor, args: tuple[Any, ...
     key = function, like.dtype, like.device
     if key not in commands:
         commands[key] = new_command(function, like)
-    for param, arg in zip(commands[key].params[2:], args, strict=True):
-        if arg is None:
-            param.data = param.shape[0] = 0
-        elif isinstance(arg, (int, float)):
+    command, slots = commands[key]
+    for (param, shape, strides), arg in zip(slots, args, strict=True):
+        if shape is None:
             param.value = arg
+        elif arg is None:
+            param.data = shape[0] = 0
         else:
-            param.data, shape, strides = arg.data_ptr(), arg.shape, arg.stride()
+            param.data, sizes, steps = arg.data_ptr(), arg.shape, arg.stride()
             for axis in range(param.ndim):
-                param.shape[axis], param.strides[axis] = shape[axis], strides[axis] * arg.itemsize
-    return commands[key]
+                shape[axis], strides[axis] = sizes[axis], steps[axis] * arg.itemsize
+    return command
 
 
 @functools.cache
@@ -108,9 +109,16 @@ def warp_stream(stream: torch.cuda.Stream) -> wp.Stream:
 
 
 @functools.cache
-def thread_pool(process_id: int) -> ThreadPoolExecutor:
-    """One pool per process, since threads do not survive a fork."""
-    return ThreadPoolExecutor(os.cpu_count(), thread_name_prefix="gpulab")
+def helper_jobs(process_id: int, number: int) -> queue.SimpleQueue[Callable[[], None]]:
+    """The queue of a helper thread, which wakes in half the time of an executor's. A fork starts anew."""
+    jobs: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+
+    def serve() -> None:
+        while True:
+            jobs.get()()
+
+    threading.Thread(target=serve, name="gpulab", daemon=True).start()
+    return jobs
 
 
 def launch(function: Callable[..., None], count: int, like: torch.Tensor, *args: Any, grain: int = 8192) -> None:
@@ -124,30 +132,42 @@ def launch(function: Callable[..., None], count: int, like: torch.Tensor, *args:
     workers = 1 if like.is_cuda else max(1, min(torch.get_num_threads(), count // grain))
     # Several slices a worker even out dense and empty regions, and let an interrupt through.
     step = count if like.is_cuda else -(-count // (workers * max(1, min(16, count // (4 * grain * workers)))))
-    slices = iter(range(0, count, step))
+    slices, errors = iter(range(0, count, step)), []
 
     def work() -> None:
         command = bind(function, like, args)  # starts Warp, which a stream needs
         stream = warp_stream(torch.cuda.current_stream(like.device)) if like.is_cuda else None
         for first in slices:
             command.params[1].value = first
-            if command.bounds.size != min(step, count - first):
-                command.set_dim(min(step, count - first))
+            command.bounds.size = command.bounds.shape[0] = min(step, count - first)
             command.launch(stream)
 
-    label = torch.profiler.record_function if torch.autograd._profiler_enabled() else contextlib.nullcontext
-    with label(f"warp::{function.__name__}"):
-        helpers = []
+    def assist(busy: threading.Lock) -> None:
+        with busy:
+            try:
+                work()
+            except Exception as error:
+                errors.append(error)
+
+    profiled, locks = torch.autograd._profiler_enabled(), [threading.Lock() for _ in range(workers - 1)]
+    with torch.profiler.record_function(f"warp::{function.__name__}") if profiled else contextlib.nullcontext():
         try:
-            with contextlib.suppress(RuntimeError):  # no new threads, as at exit: the caller does it all
-                for _ in range(workers - 1):
-                    helpers.append(thread_pool(os.getpid()).submit(work))
+            for number, busy in enumerate(locks):
+                with contextlib.suppress(RuntimeError):  # no new threads, as at exit: the caller does it all
+                    helper_jobs(os.getpid(), number).put(functools.partial(assist, busy))
             work()
         finally:
-            list(slices)  # after an error or an interrupt, leave the helpers nothing more to start
-            for helper in helpers:
-                if not helper.cancel():
-                    helper.result()
+            list(slices)  # a helper that starts after this finds nothing to do
+            for busy in locks:
+                with busy:
+                    pass
+    if errors:
+        raise errors[0]
+
+
+def quick(values: torch.Tensor) -> Any:
+    """A CPU tensor as a NumPy view, whose ops start sooner and leave no threads spinning on the cores."""
+    return values if values.is_cuda else values.numpy(force=True)
 
 
 def allocate(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> torch.Tensor:

@@ -5,7 +5,7 @@ from typing import Any
 
 import warp as wp
 
-from gpulab.layers.checks import MAX_ROWS, record_count
+from gpulab.layers.checks import GAVE_UP, MAX_ROWS, record_count
 from gpulab.layers.lattice import BASIS, CELL, DUAL, MAX_IMAGES, STEPS, lattice_of
 from gpulab.layers.launch import Boxes16, Points16, packed, positive
 from gpulab.layers.tree import (
@@ -21,6 +21,7 @@ from gpulab.layers.tree import (
 )
 
 NOTES = 32  # leaves that an atom's first run can note down, which spares the second run the walk
+END, LOST = -1, -2  # follows the last note; replaces the first if they did not all fit
 
 
 @wp.func
@@ -118,7 +119,7 @@ def find_neighbors(
     i = row_in(atoms_order, first + wp.tid())
     counting, periodic = distances.shape[0] == 0, lattices.shape[0] > 0
     if counting and starts[0] < wp.int64(0):
-        starts[i + 1] = wp.int64(-1)
+        starts[i + 1] = wp.int64(GAVE_UP)
         return
     if not counting and starts[i + 1] > wp.int64(distances.shape[0]):  # past `max_pairs`
         return
@@ -141,16 +142,14 @@ def find_neighbors(
             extent[axis] = int(wp.floor(fraction + reach)) - low[axis] + 1
         # Only where the host could not look: a bad atom has no neighbors, a bad cell overflows any list.
         atoms = wp.float64(span[1] - span[0] + 1)
-        bad_cell = not images[system][0] <= wp.float64(MAX_IMAGES)
-        bad_cell = bad_cell or atoms * (atoms * images[system][1] - wp.float64(1.0)) > wp.float64(2.0) * wp.float64(
-            MAX_ROWS
-        )
+        sure_pairs = atoms * (atoms * images[system][1] - wp.float64(1.0)) / wp.float64(2.0)
+        bad_cell = not images[system][0] <= wp.float64(MAX_IMAGES) or sure_pairs > wp.float64(MAX_ROWS)
         bad_cell = bad_cell or (lattices.shape[0] > 1 and batch[i] != wp.int64(system))
         extent = wp.where(bad_cell or not wp.isfinite(home), wp.vec3i(0), extent)
-        end += wp.where(bad_cell, wp.int64(MAX_ROWS + 1), wp.int64(0))
+        end += wp.where(bad_cell, wp.int64(GAVE_UP), wp.int64(0))
 
     note = int(0)
-    replay = not counting and notes[i, NOTES - 1][0] < 0
+    replay = not counting and notes[i, 0][0] != LOST
     for number in range(extent[0] * extent[1] * extent[2]):
         query, image_shift = type(home)(home), wp.vec3i(0)
         if periodic:
@@ -159,7 +158,7 @@ def find_neighbors(
             query = type(home)(wp.vec3d(home) - image * lattices[system, BASIS])
             image_shift = wp.vec3i(image * lattices[system, STEPS]) + wraps[i]
         if replay:
-            while notes[i, note][0] >= 0 and notes[i, note][1] >> 16 == number:
+            while notes[i, note][1] >> 16 == number:
                 hits = notes[i, note][1] & 0xFFFF
                 append_hits(notes[i, note][0], hits, image_shift, int(end), order, wraps, edge_j, shifts)
                 end += wp.int64(wp.bit_count(hits))
@@ -199,9 +198,7 @@ def find_neighbors(
             end += wp.int64(wp.bit_count(hits))
 
     if counting:
-        if note < NOTES:  # end the notes, and mark them as complete
-            notes[i, note] = wp.vec2i(-1)
-        notes[i, NOTES - 1] = wp.vec2i(wp.where(note < NOTES, -1, 0))
+        notes[i, note % NOTES] = wp.vec2i(wp.where(note < NOTES, END, LOST))
         record_count(starts, i, end)
     else:
         complete_pairs(i, starts, positions, periodic, cell, edge_i, edge_j, shifts, vectors, distances)

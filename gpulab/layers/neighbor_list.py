@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple
 
 import torch
+from torch.autograd.forward_ad import unpack_dual
 
 from gpulab.layers.checks import (
     FLOATS,
@@ -42,8 +43,7 @@ def empty_pairs(size: Any, like: torch.Tensor, make: Any = allocate) -> list[tor
     return [make(shape, dtype=dtype, device=like.device) for shape, dtype in layouts]
 
 
-@torch.library.custom_op(f"{OP_NAMESPACE}::neighbor_list", mutates_args=())
-def neighbor_list_op(
+def search_pairs(
     positions: torch.Tensor,
     cell: torch.Tensor | None,
     pbc: torch.Tensor | None,
@@ -105,7 +105,6 @@ def neighbor_list_op(
     return vectors, distances, edge_index, shifts, starts[-1].clone()
 
 
-@neighbor_list_op.register_fake
 def neighbor_list_shapes(
     positions: torch.Tensor,
     cell: Any,
@@ -155,7 +154,25 @@ def pair_gradients(ctx: Any, *grads: torch.Tensor | None) -> tuple[torch.Tensor 
     return positions_grad, cell_grad, *[None] * 9
 
 
+neighbor_list_op = torch.library.custom_op(f"{OP_NAMESPACE}::neighbor_list", search_pairs, mutates_args=())
+neighbor_list_op.register_fake(neighbor_list_shapes)
 neighbor_list_op.register_autograd(pair_gradients, setup_context=save_pairs)
+
+
+def call_search(positions: torch.Tensor, cell: torch.Tensor | None, *args: Any) -> tuple[torch.Tensor, ...]:
+    """The op, unless nothing is watching: on a small molecule its dispatch is a third of the call."""
+    if is_watched(positions) or (cell is not None and is_watched(cell)):
+        return neighbor_list_op(positions, cell, *args)
+    return search_pairs(positions, cell, *args)
+
+
+def is_watched(tensor: torch.Tensor) -> bool:
+    return (
+        torch.compiler.is_compiling()
+        or (tensor.requires_grad or tensor.is_meta or type(tensor) is not torch.Tensor)
+        or (torch.jit.is_tracing() or torch.autograd._profiler_enabled())
+        or (torch._C._len_torch_dispatch_stack() > 0 or torch._C._are_functorch_transforms_active())
+    )
 
 
 def parse_atoms(positions: Any, cell: Any, pbc: Periodicity, batch: Any) -> tuple[Any, ...]:
@@ -163,6 +180,9 @@ def parse_atoms(positions: Any, cell: Any, pbc: Periodicity, batch: Any) -> tupl
     check_tensor("positions", positions, FLOATS)
     if positions.ndim != 2 or positions.shape[1] != 3 or positions.shape[0] > MAX_ROWS:
         raise ValueError(f"positions must have shape (N, 3), N up to {MAX_ROWS:,}, got {tuple(positions.shape)}")
+    for name, value in (("positions", positions), ("cell", cell)):
+        if isinstance(value, torch.Tensor) and unpack_dual(value).tangent is not None:  # torch would drop it
+            raise ValueError(f"{name} has a forward-mode tangent, but only reverse mode is supported")
     batch = None if batch is None else check_batch("batch", batch, positions)
     return in_search_dtype(positions), *parse_cell(positions, cell, pbc, batch), batch
 
@@ -200,7 +220,7 @@ def neighbor_list(
     """
     atoms = parse_atoms(positions, cell, pbc, batch)
     options = parse_options(cutoff, half, max_pairs, atoms[0].dtype)
-    return as_result(neighbor_list_op(*atoms, *options, None, None, None), positions.dtype)
+    return as_result(call_search(*atoms, *options, None, None, None), positions.dtype)
 
 
 def same_value(a: Any, b: Any) -> bool:
@@ -234,7 +254,7 @@ class NeighborList(torch.nn.Module):
         options = parse_options(self.cutoff, self.half_list, self.max_pairs, atoms[0].dtype)
         may_wait = not torch.compiler.is_compiling() and (self.max_pairs is None or not positions.is_cuda)
         candidates = self._candidates(*atoms) if self.skin and may_wait and len(positions) else (None,) * 3
-        return as_result(neighbor_list_op(*atoms, *options, *candidates), positions.dtype)
+        return as_result(call_search(*atoms, *options, *candidates), positions.dtype)
 
     def _candidates(self, positions: torch.Tensor, *system: Any) -> tuple[torch.Tensor, ...]:
         positions = positions.detach()
@@ -245,9 +265,7 @@ class NeighborList(torch.nn.Module):
                 return saved[2]
         settings = tuple(value.detach().clone() if isinstance(value, torch.Tensor) else value for value in settings)
         reach = (self.cutoff + self.skin) * (1 + 1e-5)  # rounding must not eat into the skin
-        _, _, (i, j), shifts, _ = neighbor_list_op(
-            positions, *settings[:4], reach, self.half_list, None, None, None, None
-        )
+        _, _, (i, j), shifts, _ = call_search(positions, *system, reach, self.half_list, None, None, None, None)
         candidates = torch.searchsorted(i, torch.arange(len(positions) + 1, device=i.device)), j, shifts
         self._saved = positions.clone(), settings, candidates
         self.searches += 1

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 import warp as wp
 
-from gpulab.layers.launch import WIDTH, launch, packed, positive
+from gpulab.layers.launch import WIDTH, allocate, launch, packed, positive
 
 SMALL = 256  # a system of up to 16 leaves is quicker to scan than to sort
 
@@ -47,16 +47,17 @@ def curve_keys(
     first: int,
     points: wp.array[wp.vec3],
     order: wp.array[wp.int64],
-    center: wp.array[wp.vec3],
     skip: int,
     bits: int,
     slot_bits: int,
     keys: wp.array[wp.int64],
 ) -> None:
-    """Key = shell, cell, slot. Each shell around the center is four times the size of the last and
-    has a grid of its own, so a far point costs the others no resolution."""
-    slot = first + wp.tid()
-    offset = wp.vec3d(points[row_in(order, slot)] - center[0])
+    """Key = shell, cell, slot. Each shell around a central point is four times the size of the last
+    and has a grid of its own, so a far point costs the others no resolution."""
+    slot, seventh = first + wp.tid(), points.shape[0] // 7
+    a, b, c = points[seventh], points[3 * seventh], points[6 * seventh]
+    center = wp.max(wp.min(a, b), wp.min(wp.max(a, b), c))  # their median, which one stray cannot move
+    offset = wp.vec3d(points[row_in(order, slot)]) - wp.vec3d(center)
     exponent = int(wp.cast(wp.max(wp.abs(offset)), wp.int64) >> wp.int64(52)) - 1022
     shell = wp.clamp((exponent + 1) >> 1, -64, 63)
     scale = wp.cast(wp.int64(1023 + 40 - 2 * shell) << wp.int64(52), wp.float64)  # 2**40 / 4**shell
@@ -81,13 +82,11 @@ def curve_order(points: torch.Tensor) -> torch.Tensor:
     count = points.shape[0]
     slot_bits = count.bit_length()
     bits = min(2 * slot_bits // 3, (56 - slot_bits) // 3)
-    sample = points[:: count // 64 + 1].sort(0).values  # torch's median is refused in deterministic mode
-    center = sample[sample.shape[0] // 2, None]
 
     def sort_by_level(order: torch.Tensor | None, level: int) -> tuple[torch.Tensor, Any]:
         """A stable sort by the next `bits` of each axis, and the sorted keys."""
-        keys: Any = points.new_empty(count, dtype=torch.int64)
-        launch(curve_keys, count, points, points, order, center, level * bits, bits, slot_bits, keys)
+        keys: Any = allocate((count,), torch.int64, points.device)
+        launch(curve_keys, count, points, points, order, level * bits, bits, slot_bits, keys)
         keys = keys.sort().values if points.is_cuda else np.sort(keys.numpy())  # NumPy's sort is vectorized
         slots = torch.as_tensor(keys & (2**slot_bits - 1), device=points.device)
         return slots if order is None else order[slots], keys

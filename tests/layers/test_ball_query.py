@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gpulab import BallQuery, ball_pairs, ball_query
-from gpulab.layers.ball_query import ball_pairs_op, ball_query_op
+from gpulab.layers.ball_query import CACHED, ball_pairs_op, ball_query_op
 from gpulab.workbook import check_ball_pairs, check_ball_query, read_points
 from gpulab.workbook.geometry import grid_around
 from tests.helpers import assert_same, on_side_stream, rand, real_data, replayed
@@ -124,6 +124,12 @@ def test_a_tree_deep_enough_to_overflow_the_first_stack_word(device):
     points[:, 0] = torch.arange(len(points), device=device) - 2**23
     queries = points[[0, 2**23, -1]]
     assert ball_pairs(points, queries, 2**23).shape[1] == 2 * (2**23 + 1) + 2**24 + 1
+
+
+def test_a_cloud_so_large_that_the_cpu_sorts_its_queries(device):
+    points, queries = rand(CACHED + 1, 3).to(device), rand(2000, 3, seed=1).to(device)
+    check_ball_query(ball_query(points, queries, 0.02, 8).indices, points, queries, 0.02)
+    check_ball_pairs(ball_pairs(points, queries, 0.02), points, queries, 0.02)
 
 
 def test_the_real_car(device):

@@ -1,9 +1,11 @@
 """What can be shown about the CUDA path without a GPU, and what all kernels must share."""
 
+import gc
 import json
 import random
 import subprocess
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -14,7 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from gpulab import NeighborList, ball_pairs, ball_query, neighbor_list
 from gpulab.layers import launch
 from gpulab.layers.ball_query import ball_query_op
-from gpulab.layers.neighbor_list import neighbor_list_op
+from gpulab.layers.neighbor_list import search_pairs
 from gpulab.layers.tree import hilbert_key
 from gpulab.workbook import check_ball_query, check_neighbors
 from gpulab.workbook.session import run_kernel
@@ -64,6 +66,17 @@ def test_results_do_not_depend_on_the_order_of_threads(monkeypatch):
 
     monkeypatch.setattr(wp.Launch, "launch", one_by_one_shuffled)
     assert_same(every_search(), expected)
+
+
+def test_calls_leave_no_objects_or_threads_behind():
+    def census():
+        for _ in range(50):
+            every_search()
+        gc.collect()
+        return len(gc.get_objects()), threading.active_count()
+
+    before, after = census(), census()
+    assert after[0] - before[0] < 25 and after[1] <= before[1]
 
 
 def test_callers_and_helpers_that_switch_all_the_time(restore_threads):
@@ -129,7 +142,7 @@ def test_launches_and_host_waits_on_the_cuda_branches(as_if_on_cuda):
     assert counts == [9, 0]
     for max_pairs, expected in ((200_000, [11, 0]), (None, [10, 6])):
         (_, _, edge_index, _, pairs), *counts = as_if_on_cuda(
-            lambda: neighbor_list_op._init_fn(points, cell, None, 7, batch, 0.04, False, max_pairs, None, None, None)  # noqa: B023
+            lambda: search_pairs(points, cell, None, 7, batch, 0.04, False, max_pairs, None, None, None)  # noqa: B023
         )
         check_neighbors(edge_index[:, :pairs], points, 0.04, box=[1, 1, 1])
         assert counts == expected

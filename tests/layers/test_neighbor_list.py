@@ -6,6 +6,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.fx.experimental.proxy_tensor import make_fx
 
 from gpulab import NeighborList, neighbor_list
 from gpulab.layers.neighbor_list import neighbor_list_op
@@ -281,6 +282,24 @@ def test_the_op_passes_opcheck(device, max_pairs):
         neighbor_list_op,
         (positions.requires_grad_(), cells.requires_grad_(), None, 7, batch, 1.9, False, max_pairs, None, None, None),
     )
+
+
+def test_forward_mode_is_refused_rather_than_zero():
+    points, cell = rand(9, 3), torch.eye(3)
+    with pytest.raises(ValueError, match="positions has a forward-mode tangent"):
+        torch.func.jvp(lambda moved: neighbor_list(moved, 0.5).distances, (points,), (points,))
+    with pytest.raises(ValueError, match="cell has a forward-mode tangent"):
+        torch.func.jacfwd(lambda strained: NeighborList(0.5)(points, strained).distances)(cell)
+
+
+def test_tracers_and_the_profiler_see_the_op():
+    points, other = rand(50, 3), rand(50, 3, seed=1)
+    traced = make_fx(lambda positions: neighbor_list(positions, 0.3).edge_index)(points)
+    check_neighbors(traced(other), other, 0.3)
+    with torch.profiler.profile() as profile:
+        neighbor_list(points, 0.3)
+    assert "gpulab::neighbor_list" in {event.name for event in profile.events()}
+    assert neighbor_list(points.to("meta"), 0.3, max_pairs=7).vectors.shape == (7, 3)
 
 
 def test_compiles_as_one_graph(device):
