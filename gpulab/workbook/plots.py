@@ -64,8 +64,9 @@ def log_axes(axes: Axes, which: str = "xy") -> None:
         axes.set(**{f"{letter}scale": "log"})
         axis = getattr(axes, f"{letter}axis")
         low, high = axis.get_view_interval()
+        widest = 50 if letter == "x" and high > 5000 else 500  # long numbers need room
         axis.set_major_locator(
-            LogLocator(subs=(1, 2, 3, 5, 7) if high < 6 * low else (1, 2, 5) if high < 500 * low else (1,))
+            LogLocator(subs=(1, 2, 3, 5, 7) if high < 6 * low else (1, 2, 5) if high < widest * low else (1,))
         )
         axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:,.0f}" if value >= 1 else f"{value:g}"))
         axis.set_minor_formatter(NullFormatter())
@@ -129,11 +130,11 @@ def plot_bars(timings: Timings, baseline: str | None, xlabel: str = "", axes: Ax
     return axes
 
 
-def show_recorded(benchmark: str, baseline: str, starting: str = "", dtype: str = "float32") -> None:
-    """Draw a benchmark's workloads from each file in `data/results`, labelled with its hardware."""
+def show_recorded(benchmark: str, baseline: str, starting: str = "", dtype: str = "float32", most: int = 10) -> None:
+    """Draw a benchmark's first `most` workloads from each file in `data/results`, labelled with its hardware."""
     for timings in recorded(benchmark):
         rows = [m for m in timings.measurements if m.workload.startswith(starting)]
-        compared = {m.workload for m in rows if m.name == baseline}
+        compared = [m.workload for m in rows if m.name == baseline][:most]
         ran = {m.name for m in rows if m.workload in compared and m.status == "ok"}
         rows = [m for m in rows if m.workload in compared and m.name in ran]
         if baseline not in ran:
@@ -147,7 +148,7 @@ def show_recorded(benchmark: str, baseline: str, starting: str = "", dtype: str 
         )
         axes.legend(loc="upper left", bbox_to_anchor=(1.01, 1))
         if axes.get_ylim()[1] > 8:
-            axes.set_ylim(bottom=0.02)
+            axes.set_ylim(0.02, 2.5 * axes.get_ylim()[1])
             log_axes(axes, "y")
         show(f"Recorded by `gpulab bench {benchmark}`: measured on {timings.hardware}, {dtype}.")
 
