@@ -2,6 +2,8 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
 export PATH := $(BIN):$(PATH)
+# Modules are compiled when first imported, which halves the install.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: lab test lint notebooks
 
@@ -25,5 +27,5 @@ notebooks: $(VENV)/installed
 $(VENV)/installed: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "gpulab needs Python 3.11 or newer: make PYTHON=python3.11")'
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install -c constraints.txt -e ".[test]"
+	$(BIN)/python -m pip install --no-compile -c constraints.txt -e ".[test]"
 	touch $@

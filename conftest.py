@@ -30,6 +30,12 @@ settings.register_profile(
 settings.load_profile("gpulab")
 
 
+@pytest.fixture(autouse=True)
+def seeded() -> None:
+    """A model's initial weights must not depend on which tests ran before."""
+    torch.manual_seed(0)
+
+
 @pytest.fixture
 def cuda() -> torch.device:
     if not torch.cuda.is_available():

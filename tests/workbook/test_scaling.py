@@ -26,7 +26,7 @@ def test_a_halo_is_exact_at_the_models_depth_and_no_less():
     flow, owners, model = (
         cylinder_flow(mesh),
         assign_owners(mesh.points, [1, 2, 5]),
-        MeshGraphNet(6, 3, 3, hidden=8, layers=3),
+        MeshGraphNet(6, 3, 3, hidden=32, layers=3),  # wide enough that no layer's ReLUs are all off
     )
     torch.testing.assert_close(owners.bincount() / len(owners), torch.tensor([1, 2, 5]) / 8, atol=0.01, rtol=0)
     flow = flow._replace(nodes=flow.nodes.double(), edges=flow.edges.double())
