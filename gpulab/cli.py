@@ -112,7 +112,7 @@ def make_parser() -> argparse.ArgumentParser:
 
     sub = commands.add_parser("data", help="download the four benchmark molecules into GPULAB_DATA or the cache")
     sub.add_argument("action", choices=["fetch"])
-    sub.add_argument("--source", metavar="URL", help="a mirror of the folder that holds them, ending in /")
+    sub.add_argument("--source", metavar="URL", help="a mirror of the folder that holds them")
     sub.set_defaults(run=data)
     return parser
 

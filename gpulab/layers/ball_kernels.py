@@ -5,12 +5,11 @@ from typing import Any
 import warp as wp
 
 from gpulab.layers.checks import GAVE_UP, record_count
-from gpulab.layers.launch import Boxes16, Points16, packed, positive
+from gpulab.layers.launch import WIDTH, Boxes16, Points16, packed, positive
 from gpulab.layers.tree import (
     children_in,
     lowest_bit,
     next_leaf,
-    point_distance,
     point_distances,
     row_at,
     row_in,
@@ -72,6 +71,15 @@ def sift_down(heap: wp.array[wp.int64], size: int, hole: int, key: wp.int64, poi
 def heapify(heap: wp.array[wp.int64], size: int, points: wp.array[Any], query: Any):
     for hole in range(size // 2 - 1, -1, -1):
         sift_down(heap, size, hole, heap[hole], points, query)
+
+
+@wp.func
+def point_distance(leaves: wp.array[Any], leaf: int, lane: int, query: Any):
+    """One of `point_distances`, read again: a run-time index would push them out of CUDA's registers."""
+    flat = wp.array(ptr=leaves.ptr, shape=(leaves.shape[0], 3, WIDTH), dtype=query.dtype)
+    number, slot = positive(leaf), positive(lane)
+    point = type(query)(flat[number, 0, slot], flat[number, 1, slot], flat[number, 2, slot])
+    return wp.length_sq(point - query)
 
 
 def find_in_balls(

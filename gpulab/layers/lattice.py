@@ -7,7 +7,7 @@ import numpy as np
 import torch
 import warp as wp
 
-from gpulab.layers.checks import FLOATS, all_finite, check_tensor, refuse_pairs, search_dtype
+from gpulab.layers.checks import FLOATS, all_finite, check_tensor, pair_limit, refuse_pairs, search_dtype
 from gpulab.layers.launch import launch, quick
 
 MAX_IMAGES = 2**24  # of the cell, around one atom
@@ -158,7 +158,7 @@ def check_lattices(
             f"cutoff={cutoff:g} reaches {to_visit[system]:.3g} images of the cell of system {system}, "
             f"over the limit of {MAX_IMAGES:,}. Are both in the same unit?"
         )
-    if sure.max() > 1:
+    if len(periodic.wrapped) ** 2 * sure.max() > pair_limit(pair_bytes, cell.device):
         sizes = np.array([len(periodic.wrapped)])
         if batch is not None:
             present, sizes = np.unique(batch.numpy(force=True), return_counts=True)
@@ -187,7 +187,7 @@ def parse_cell(
         pbc, axes = None, int(pbc[0]) + 2 * int(pbc[1]) + 4 * int(pbc[2])
     elif not isinstance(pbc, torch.Tensor):
         try:
-            pbc = torch.tensor(pbc)
+            pbc = torch.tensor(pbc, device="cpu")
         except (TypeError, ValueError, RuntimeError) as error:
             raise TypeError(f"pbc must be a bool, three bools or (B, 3) bools, got {pbc!r}") from error
     if pbc is not None:

@@ -39,6 +39,10 @@ KERNEL_OPTIONS = {
 }
 compile_lock = threading.Lock()
 this_thread = threading.local()
+if hasattr(os, "register_at_fork"):  # a child must not inherit half a compilation
+    os.register_at_fork(
+        before=compile_lock.acquire, after_in_parent=compile_lock.release, after_in_child=compile_lock.release
+    )
 
 
 @wp.func
@@ -155,7 +159,9 @@ def launch(function: Callable[..., None], count: int, like: torch.Tensor, *args:
             for number, busy in enumerate(locks):
                 with contextlib.suppress(RuntimeError):  # no new threads, as at exit: the caller does it all
                     helper_jobs(os.getpid(), number).put(functools.partial(assist, busy))
-            work()
+            # Warp would leave the kernel's GPU as the current one.
+            with torch.cuda.device(like.device) if like.device.type == "cuda" else contextlib.nullcontext():
+                work()
         finally:
             list(slices)  # a helper that starts after this finds nothing to do
             for busy in locks:

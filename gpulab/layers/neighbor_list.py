@@ -159,20 +159,21 @@ neighbor_list_op.register_fake(neighbor_list_shapes)
 neighbor_list_op.register_autograd(pair_gradients, setup_context=save_pairs)
 
 
+def is_plain(*values: Any) -> bool:
+    """Tensors whose memory holds their values, in a call that nothing traces or transforms."""
+    if torch.compiler.is_compiling() or torch.jit.is_tracing():
+        return False
+    if torch._C._len_torch_dispatch_stack() or torch._C._are_functorch_transforms_active():
+        return False
+    tensors = (value for value in values if isinstance(value, torch.Tensor))
+    return all(type(t) in (torch.Tensor, torch.nn.Parameter) and not (t.is_meta or t.is_neg()) for t in tensors)
+
+
 def call_search(positions: torch.Tensor, cell: torch.Tensor | None, *args: Any) -> tuple[torch.Tensor, ...]:
-    """The op, unless nothing is watching: on a small molecule its dispatch is a third of the call."""
-    if is_watched(positions) or (cell is not None and is_watched(cell)):
-        return neighbor_list_op(positions, cell, *args)
-    return search_pairs(positions, cell, *args)
-
-
-def is_watched(tensor: torch.Tensor) -> bool:
-    return (
-        torch.compiler.is_compiling()
-        or (tensor.requires_grad or tensor.is_meta or type(tensor) is not torch.Tensor)
-        or (torch.jit.is_tracing() or torch.autograd._profiler_enabled())
-        or (torch._C._len_torch_dispatch_stack() > 0 or torch._C._are_functorch_transforms_active())
-    )
+    """The op, unless nothing needs it: on a small molecule its dispatch is a third of the call."""
+    needs_grad = positions.requires_grad or (cell is not None and cell.requires_grad)
+    direct = is_plain(positions, cell, *args) and not (needs_grad or torch.autograd._profiler_enabled())
+    return (search_pairs if direct else neighbor_list_op)(positions, cell, *args)
 
 
 def parse_atoms(positions: Any, cell: Any, pbc: Periodicity, batch: Any) -> tuple[Any, ...]:
@@ -182,7 +183,7 @@ def parse_atoms(positions: Any, cell: Any, pbc: Periodicity, batch: Any) -> tupl
         raise ValueError(f"positions must have shape (N, 3), N up to {MAX_ROWS:,}, got {tuple(positions.shape)}")
     for name, value in (("positions", positions), ("cell", cell)):
         if isinstance(value, torch.Tensor) and unpack_dual(value).tangent is not None:  # torch would drop it
-            raise ValueError(f"{name} has a forward-mode tangent, but only reverse mode is supported")
+            raise ValueError(f"{name} has a forward-mode tangent, but only torch.autograd's reverse mode works")
     batch = None if batch is None else check_batch("batch", batch, positions)
     return in_search_dtype(positions), *parse_cell(positions, cell, pbc, batch), batch
 
@@ -233,7 +234,7 @@ class NeighborList(torch.nn.Module):
     """`neighbor_list` as a module. With a skin, it searches to `cutoff + skin` and only filters those
     candidates until an atom has moved half the skin, or the cell, batch or atom count changes.
 
-    That test reads the device, so the skin is not used under `torch.compile`, nor on CUDA with `max_pairs`.
+    That test reads the device, so the skin is not used in a compiled or traced call, nor on CUDA with `max_pairs`.
     """
 
     def __init__(self, cutoff: float, *, half: bool = False, skin: float = 0.0, max_pairs: int | None = None) -> None:
@@ -252,8 +253,8 @@ class NeighborList(torch.nn.Module):
     ) -> NeighborListResult:
         atoms = parse_atoms(positions, cell, pbc, batch)
         options = parse_options(self.cutoff, self.half_list, self.max_pairs, atoms[0].dtype)
-        may_wait = not torch.compiler.is_compiling() and (self.max_pairs is None or not positions.is_cuda)
-        candidates = self._candidates(*atoms) if self.skin and may_wait and len(positions) else (None,) * 3
+        reuse = self.skin and is_plain(*atoms) and len(positions) and (self.max_pairs is None or not positions.is_cuda)
+        candidates = self._candidates(*atoms) if reuse else (None,) * 3
         return as_result(call_search(*atoms, *options, *candidates), positions.dtype)
 
     def _candidates(self, positions: torch.Tensor, *system: Any) -> tuple[torch.Tensor, ...]:

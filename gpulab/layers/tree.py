@@ -11,7 +11,7 @@ import numpy as np
 import torch
 import warp as wp
 
-from gpulab.layers.launch import WIDTH, allocate, launch, packed, positive
+from gpulab.layers.launch import WIDTH, allocate, launch, packed, positive, quick
 
 SMALL = 256  # a system of up to 16 leaves is quicker to scan than to sort
 
@@ -47,17 +47,16 @@ def curve_keys(
     first: int,
     points: wp.array[wp.vec3],
     order: wp.array[wp.int64],
+    center: wp.array[wp.vec3],
     skip: int,
     bits: int,
     slot_bits: int,
     keys: wp.array[wp.int64],
 ) -> None:
-    """Key = shell, cell, slot. Each shell around a central point is four times the size of the last
-    and has a grid of its own, so a far point costs the others no resolution."""
-    slot, seventh = first + wp.tid(), points.shape[0] // 7
-    a, b, c = points[seventh], points[3 * seventh], points[6 * seventh]
-    center = wp.max(wp.min(a, b), wp.min(wp.max(a, b), c))  # their median, which one stray cannot move
-    offset = wp.vec3d(points[row_in(order, slot)]) - wp.vec3d(center)
+    """Key = shell, cell, slot. Each shell around the center is four times the size of the last and
+    has a grid of its own, so a far point costs the others no resolution."""
+    slot = first + wp.tid()
+    offset = wp.vec3d(points[row_in(order, slot)]) - wp.vec3d(center[0])
     exponent = int(wp.cast(wp.max(wp.abs(offset)), wp.int64) >> wp.int64(52)) - 1022
     shell = wp.clamp((exponent + 1) >> 1, -64, 63)
     scale = wp.cast(wp.int64(1023 + 40 - 2 * shell) << wp.int64(52), wp.float64)  # 2**40 / 4**shell
@@ -77,17 +76,23 @@ def row_in(order: wp.array[wp.int64], slot: int):
     return int(order[slot])
 
 
+def ascending(values: Any) -> Any:
+    return np.sort(values, 0) if isinstance(values, np.ndarray) else values.sort(0).values  # NumPy's is vectorized
+
+
 def curve_order(points: torch.Tensor) -> torch.Tensor:
     """A permutation that puts nearby points next to each other."""
     count = points.shape[0]
     slot_bits = count.bit_length()
     bits = min(2 * slot_bits // 3, (56 - slot_bits) // 3)
+    sample = ascending(quick(points)[:: count // 64 + 1])
+    center = torch.as_tensor(sample[len(sample) // 2, None], device=points.device)  # strays cannot move a median
 
     def sort_by_level(order: torch.Tensor | None, level: int) -> tuple[torch.Tensor, Any]:
         """A stable sort by the next `bits` of each axis, and the sorted keys."""
         keys: Any = allocate((count,), torch.int64, points.device)
-        launch(curve_keys, count, points, points, order, level * bits, bits, slot_bits, keys)
-        keys = keys.sort().values if points.is_cuda else np.sort(keys.numpy())  # NumPy's sort is vectorized
+        launch(curve_keys, count, points, points, order, center, level * bits, bits, slot_bits, keys)
+        keys = ascending(quick(keys))
         slots = torch.as_tensor(keys & (2**slot_bits - 1), device=points.device)
         return slots if order is None else order[slots], keys
 
@@ -230,15 +235,6 @@ def point_distances(leaves: wp.array[Any], number: int, query: Any):
         x, y, z = leaf[0, lane] - query[0], leaf[1, lane] - query[1], leaf[2, lane] - query[2]
         squares[lane] = x * x + y * y + z * z
     return squares
-
-
-@wp.func
-def point_distance(leaves: wp.array[Any], leaf: int, lane: int, query: Any):
-    """One of them, read again: indexing `squares` at run time would push it out of CUDA's registers."""
-    flat = wp.array(ptr=leaves.ptr, shape=(leaves.shape[0], 3, WIDTH), dtype=query.dtype)
-    number, slot = positive(leaf), positive(lane)
-    point = type(query)(flat[number, 0, slot], flat[number, 1, slot], flat[number, 2, slot])
-    return wp.length_sq(point - query)
 
 
 @wp.func

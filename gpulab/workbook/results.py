@@ -41,10 +41,8 @@ def save_results(results: Results, name: FileName) -> None:
 def parse_measurement(entry: dict[str, Any]) -> Measurement:
     m = Measurement(**{field.name: entry[field.name] for field in dataclasses.fields(Measurement)})
     texts = all(isinstance(text, str) for text in (m.name, m.workload, m.status, m.reason))
-    numbers = (
-        all(0 < time < math.inf for time in m.seconds) and m.size >= 0 and (m.peak_bytes is None or m.peak_bytes >= 0)
-    )
-    if not (texts and numbers and (m.seconds or m.status != "ok")):
+    numbers = all(type(n) in (int, float) and 0 <= n < math.inf for n in (*m.seconds, m.size, m.peak_bytes or 0))
+    if not (texts and numbers and all(m.seconds) and (m.seconds or m.status != "ok")):
         raise ValueError(f"the measurement of {m.name!r} on {m.workload!r} has impossible values")
     return m
 
@@ -57,7 +55,7 @@ def load_results(name: FileName) -> Results:
         if stored["version"] <= VERSION:
             benchmarks = {key: list(map(parse_measurement, rows)) for key, rows in stored["benchmarks"].items()}
             return Results(stored["date"], {"hardware": stored["machine"]["hardware"], **stored["machine"]}, benchmarks)
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         cause = f"{error} is missing" if isinstance(error, KeyError) else error
         raise ValueError(f"{name} is damaged: {cause}") from error
     raise ValueError(

@@ -181,7 +181,9 @@ def fetch_molecules(folder: Path, source: str = SOURCE) -> list[Path]:
     """Download the four molecules. A file appears only once it is whole and matches its checksum."""
     import pooch
 
-    paths = []
+    if not source.startswith(("http://", "https://")):
+        raise ValueError(f"the source must be an http or https URL, got {source!r}. For a folder, set GPULAB_DATA")
+    paths, source = [], source.rstrip("/") + "/"
     for file, digest in PUBLISHED.values():
         try:
             paths.append(Path(pooch.retrieve(source + file, f"sha256:{digest}", file, folder / "molecules")))

@@ -81,6 +81,9 @@ def test_version_1_and_every_recorded_file_open(tmp_path):
     "text, message",
     [
         (json.dumps(VERSION_1)[:90], "damaged"),
+        (json.dumps(VERSION_1).replace("[1.0, 3.0]", "[true]"), "impossible"),
+        (json.dumps(VERSION_1).replace('"peak_bytes": 7', '"peak_bytes": Infinity'), "impossible"),
+        pytest.param("[" * 10**5, "damaged", id="nested"),
         ("[]", "not written by"),
         (json.dumps(VERSION_1).replace("[1.0, 3.0]", '"fast"'), "damaged"),
         (json.dumps(VERSION_1).replace('"seconds"', '"s"'), "'seconds' is missing"),

@@ -283,6 +283,7 @@ def test_second_gpu(cuda):
         pytest.skip("needs two GPUs")
     points = rand(5000, 3, device="cuda:1")
     check_ball_query(ball_query(points, points, 0.1, 8).indices, points, points, 0.1)
+    assert torch.cuda.current_device() == 0
 
 
 def test_graph_replay(cuda):

@@ -2,6 +2,7 @@
 
 import gc
 import json
+import os
 import random
 import subprocess
 import sys
@@ -17,7 +18,7 @@ from gpulab import NeighborList, ball_pairs, ball_query, neighbor_list
 from gpulab.layers import launch
 from gpulab.layers.ball_query import ball_query_op
 from gpulab.layers.neighbor_list import search_pairs
-from gpulab.layers.tree import hilbert_key
+from gpulab.layers.tree import curve_order, hilbert_key
 from gpulab.workbook import check_ball_query, check_neighbors
 from gpulab.workbook.session import run_kernel
 from tests.helpers import ROOT, assert_same, rand, run_python
@@ -134,6 +135,16 @@ def as_if_on_cuda(monkeypatch):
     return count
 
 
+@pytest.mark.parametrize("padding", [1e10, torch.inf, torch.nan])
+def test_padding_does_not_spoil_the_order(as_if_on_cuda, padding):
+    clouds = rand(2, 5000, 3)
+    clouds[:, 3500:] = padding
+    points = clouds.flatten(0, 1)
+    for order in (curve_order(points), as_if_on_cuda(lambda: curve_order(points))[0]):
+        real = points[order][points[order, 0] <= 1]
+        assert real.diff(dim=0).norm(dim=1).mean() < 0.1  # 0.66 in a random order
+
+
 def test_launches_and_host_waits_on_the_cuda_branches(as_if_on_cuda):
     points, batch, cell = rand(20_000, 3), torch.zeros(20_000, dtype=torch.int64), torch.eye(3)
     # The ops' bodies are called directly, since a dispatch mode does not see inside a custom op.
@@ -191,6 +202,20 @@ def test_several_processes_start_on_an_empty_kernel_cache(tmp_path):
     with ThreadPoolExecutor(3) as pool:
         assert list(pool.map(lambda _: run_python(code, WARP_CACHE_PATH=str(tmp_path)), range(3))) == ["9\n"] * 3
     assert any(tmp_path.iterdir())
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_a_fork_while_another_thread_compiles():
+    code = """
+import os, signal, threading, torch, gpulab, gpulab.layers.launch as launch
+launch.compile_lock.acquire()
+threading.Timer(0.2, launch.compile_lock.release).start()
+if os.fork() == 0:
+    signal.alarm(100)
+    os._exit(gpulab.ball_pairs(torch.eye(3), torch.eye(3), 2).shape[1])
+print(os.waitstatus_to_exitcode(os.wait()[1]))
+"""
+    assert run_python(code) == "9\n"
 
 
 def test_a_search_works_after_an_interrupted_one(monkeypatch):

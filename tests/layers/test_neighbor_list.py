@@ -7,6 +7,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.testing._internal.two_tensor import TwoTensor
 
 from gpulab import NeighborList, neighbor_list
 from gpulab.layers.neighbor_list import neighbor_list_op
@@ -300,6 +301,27 @@ def test_tracers_and_the_profiler_see_the_op():
         neighbor_list(points, 0.3)
     assert "gpulab::neighbor_list" in {event.name for event in profile.events()}
     assert neighbor_list(points.to("meta"), 0.3, max_pairs=7).vectors.shape == (7, 3)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("trace", [torch.jit.trace, lambda function, example: make_fx(function)(example)])
+def test_a_trace_does_not_keep_the_skins_candidates(trace):
+    points, other, layer = rand(50, 3), rand(50, 3, seed=1), NeighborList(0.3, skin=0.1)
+    layer(points)
+    check_neighbors(trace(lambda positions: layer(positions).edge_index, points)(other), other, 0.3)
+
+
+def test_tensors_whose_memory_does_not_hold_their_values():
+    points, cell = rand(50, 3), torch.eye(3)
+    result = neighbor_list(points, 0.3, cell=torch.complex(cell, -cell).conj().imag)
+    check_periodic_neighbors(result.edge_index, result.shifts, points, 0.3, cell)
+    pbc = TwoTensor(torch.ones(3, dtype=torch.bool), torch.ones(3, dtype=torch.bool))
+    check_neighbors(neighbor_list(points, 0.3, cell=cell, pbc=pbc).edge_index.a, points, 0.3, box=[1, 1, 1])
+
+
+def test_a_refusal_gives_a_size_when_no_atom_was_counted():
+    with pytest.raises(ValueError, match=r"about [\d.]+e\+(09|1\d) pairs"):
+        neighbor_list(5 * rand(100_000, 3), 10.0, cell=5 * torch.eye(3))
 
 
 def test_compiles_as_one_graph(device):
