@@ -74,11 +74,13 @@ def kernel_for(function: Callable[..., None], dtype: torch.dtype) -> wp.Kernel:
 def new_command(function: Callable[..., None], like: torch.Tensor) -> tuple[wp.Launch, list[Any]]:
     """Compile if need be, quietly. Returns a launch, and its argument slots, which belong to nobody else."""
     with compile_lock:
-        level, wp.config.log_level = wp.config.log_level, wp.LOG_WARNING
+        settings = wp.config.log_level, wp.config.enable_tiles_in_stack_memory
+        # On x86, tiles on the stack hang on one static pointer, which threads would reset for each other.
+        wp.config.log_level, wp.config.enable_tiles_in_stack_memory = wp.LOG_WARNING, None
         try:
             command = wp.Launch(kernel_for(function, like.dtype), wp.get_device(str(like.device)))
         finally:
-            wp.config.log_level = level
+            wp.config.log_level, wp.config.enable_tiles_in_stack_memory = settings
     for number, arg in enumerate(command.kernel.adj.args):
         if hasattr(arg.type, "ndim"):  # Warp's default descriptor is shared between launches
             descriptor = wp.from_torch(torch.empty([0] * arg.type.ndim, device="cpu"), return_ctype=True)

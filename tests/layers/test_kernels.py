@@ -218,6 +218,16 @@ print(os.waitstatus_to_exitcode(os.wait()[1]))
     assert run_python(code) == "9\n"
 
 
+def test_threads_share_a_kernel_in_warps_debug_mode():
+    code = """
+import torch, warp, gpulab
+warp.config.mode, points = "debug", torch.zeros(1500, 3)
+torch.set_num_threads(4)
+print({gpulab.ball_pairs(points[:99], points, 1).shape[1] for _ in range(50)}, warp.config.enable_tiles_in_stack_memory)
+"""
+    assert run_python(code) == "{148500} True\n"
+
+
 def test_a_search_works_after_an_interrupted_one(monkeypatch):
     points, run, launches = rand(40_000, 3), wp.Launch.launch, []
 
