@@ -37,7 +37,7 @@ def hardware(device: Device) -> str:
     with contextlib.suppress(OSError):
         if match := re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text()):
             name = match[1]
-    return f"{name} CPU, {torch.get_num_threads()} threads"
+    return f"{name} CPU, {torch.get_num_threads()} thread{'s' * (torch.get_num_threads() > 1)}"
 
 
 def describe(device: Device) -> dict[str, Any]:
