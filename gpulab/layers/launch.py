@@ -178,9 +178,18 @@ def quick(values: torch.Tensor) -> Any:
     return values if values.is_cuda else values.numpy(force=True)
 
 
+@functools.cache
+def reuse_freed_pages() -> None:
+    """glibc keeps twice the largest block that it has seen freed, up to 64 MB, and gives the rest back. A
+    result of several arrays would pay for fresh pages at every call, which doubles a search's time."""
+    np.empty(2**25 - 2**16, np.uint8)
+
+
 def allocate(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
     """`torch.empty`, but large CPU results come from NumPy, whose huge pages fill faster."""
     size = math.prod(shape) * dtype.itemsize
+    if size >= 2**20 and device.type == "cpu":
+        reuse_freed_pages()
     if device.type != "cpu" or size < 2**22:
         return torch.empty(shape, dtype=dtype, device=device)
     return torch.from_numpy(np.empty(shape, str(dtype).removeprefix("torch.")))

@@ -240,12 +240,14 @@ def filter_candidates(
         while candidate < stop:
             j, shift = candidate - start, wp.vec3i(0)
             if not everyone:
-                j = int(from_j[candidate])
+                j = int(from_j[positive(candidate)])
             if periodic:
                 shift = from_shifts[candidate]
-            near = wp.length(pair_vector(position, atoms[positive(j)], shift, cell)) < cutoff
-            keep[candidate] = wp.uint8(near and (not everyone or is_listed(i, j, shift, half)))
-            count += int(keep[candidate])
+            near = int(wp.length(pair_vector(position, atoms[positive(j)], shift, cell)) < cutoff)
+            if everyone:  # an `and` on `near` would be a branch that nothing can predict
+                near &= int(is_listed(i, j, shift, half))
+            keep[positive(candidate)] = wp.uint8(near)
+            count += near
             candidate += 1
         starts[i + 1] = wp.int64(count)
     elif starts[i + 1] <= wp.int64(distances.shape[0]):
