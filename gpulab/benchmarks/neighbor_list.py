@@ -129,7 +129,7 @@ def workloads(device: torch.device, full: bool) -> Iterator[Workload]:
             f"{name} x {copies}" if copies > 1 else name,
             size,
             partial(searches, structure, copies),
-            21 if size < 50_000 else 3,
+            21 if size < 50_000 else 7 if size < 500_000 else 3,
         )
     for name, structure in ((protein, dhfr), (water, solvated)):
         yield Workload(f"40 steps with a skin, {name}", len(structure.numbers), partial(trajectory, structure), 5)
