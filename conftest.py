@@ -10,6 +10,7 @@ from hypothesis import HealthCheck, settings
 
 from gpulab.workbook.machine import gpu_required
 
+os.environ.setdefault("DGLBACKEND", "pytorch")  # or DGL writes a settings file when xdist relays its warnings
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")
 if os.environ.get("GPULAB_WARP_DEBUG"):  # checks the bounds of every array access

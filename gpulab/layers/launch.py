@@ -152,7 +152,7 @@ def launch(function: Callable[..., None], count: int, like: torch.Tensor, *args:
         with busy:
             try:
                 work()
-            except Exception as error:
+            except BaseException as error:  # the caller raises it, and the helper lives on
                 errors.append(error)
 
     profiled, locks = torch.autograd._profiler_enabled(), [threading.Lock() for _ in range(workers - 1)]
