@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
 export PATH := $(BIN):$(PATH)
-# Modules are compiled when first imported, which halves the install.
+# Modules are compiled when first imported, which shortens the install.
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: lab test lint notebooks

@@ -21,7 +21,7 @@ from gpulab.layers.checks import (
     total_pairs,
 )
 from gpulab.layers.lattice import Periodicity, check_lattices, parse_cell, wrap
-from gpulab.layers.launch import OP_NAMESPACE, allocate, launch
+from gpulab.layers.launch import OP_NAMESPACE, allocate, launch, quick
 from gpulab.layers.neighbor_kernels import NOTES, filter_candidates, find_neighbors, pad_pairs
 from gpulab.layers.tree import build_tree
 
@@ -261,7 +261,7 @@ class NeighborList(torch.nn.Module):
         positions = positions.detach()
         settings = (*system, self.cutoff, self.skin, self.half_list, positions.shape, positions.dtype, positions.device)
         if (saved := self._saved) is not None and all(map(same_value, settings, saved[1])):
-            x, y, z = (positions - saved[0] if positions.is_cuda else positions.numpy() - saved[0].numpy()).T
+            x, y, z = (quick(positions) - quick(saved[0])).T
             if (x * x + y * y + z * z).max() <= (self.skin / 2) ** 2:
                 return saved[2]
         settings = tuple(value.detach().clone() if isinstance(value, torch.Tensor) else value for value in settings)

@@ -135,10 +135,10 @@ def show_recorded(benchmark: str, baseline: str, starting: str = "", dtype: str 
     for timings in recorded(benchmark):
         rows = [m for m in timings.measurements if m.workload.startswith(starting)]
         compared = [m.workload for m in rows if m.name == baseline][:most]
-        ran = {m.name for m in rows if m.workload in compared and m.status == "ok"}
-        rows = [m for m in rows if m.workload in compared and m.name in ran]
         if not compared:  # a file of other workloads
             continue
+        ran = {m.name for m in rows if m.workload in compared and m.status == "ok"}
+        rows = [m for m in rows if m.workload in compared and m.name in ran]
         if baseline not in ran:
             note(f"Not drawn: {timings.hardware} has no times for {baseline}.")
             continue
