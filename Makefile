@@ -1,22 +1,27 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
+ENGINE_PYTHON := $(VENV)/transformer-engine-python
 export PATH := $(BIN):$(PATH)
 # Modules are compiled when first imported, which shortens the install.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: lab test lint notebooks
+.PHONY: lab test lint notebooks host-cost
 
 lab: $(VENV)/installed
 	$(BIN)/gpulab lab . -- $(LAB_FLAGS)
 
-test: $(VENV)/installed
+test: $(VENV)/installed $(ENGINE_PYTHON)/installed
 	$(BIN)/pytest --nbval --nbval-current-env --nbval-cell-timeout 600 $(PYTEST_FLAGS)
 
 lint: $(VENV)/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+# What LayerNorm's wrapper costs the host, beside Transformer Engine's own module. Needs no GPU.
+host-cost: $(VENV)/installed $(ENGINE_PYTHON)/installed
+	$(BIN)/python -m gpulab.benchmarks.host_cost
 
 # Run lessons again and store their outputs: make notebooks LESSONS=notebooks/01_ball_query.ipynb
 LESSONS ?= notebooks/*.ipynb
@@ -28,4 +33,10 @@ $(VENV)/installed: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "gpulab needs Python 3.11 or newer: make PYTHON=python3.11")'
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --no-compile -c constraints.txt -e ".[test]"
+	touch $@
+
+# Transformer Engine's Python without its kernels, where no import finds it: see gpulab/benchmarks/engine_on_cpu.py.
+$(ENGINE_PYTHON)/installed: constraints.txt | $(VENV)/installed
+	rm -rf $(@D)
+	$(BIN)/python -m pip install --no-compile --no-deps -c constraints.txt --target $(@D) transformer_engine
 	touch $@

@@ -22,13 +22,22 @@ def why_untimed(backend: str, device: torch.device) -> str | None:
     return None
 
 
+def bare_layer_norm(width: int, device: torch.device) -> torch.nn.Module:
+    """Transformer Engine's own module, as the published figures use it."""
+    return importlib.import_module("transformer_engine.pytorch").LayerNorm(width, device=device)
+
+
+def both_passes(layer: torch.nn.Module, x: torch.Tensor, dy: torch.Tensor) -> Callable[[], object]:
+    inputs = [x, *layer.parameters()]
+    return lambda: torch.autograd.grad(layer(x), inputs, dy)
+
+
 def layer_norm_passes(rows: int, device: torch.device, dtype: torch.dtype) -> Contenders:
     x = torch.randn(rows, 128, device=device, dtype=dtype, requires_grad=True)
     dy = torch.randn_like(x)
 
     def passes(layer: torch.nn.Module) -> Callable[[], object]:
-        layer.to(device, dtype)
-        return lambda: torch.autograd.grad(layer(x), [x, *layer.parameters()], dy)
+        return both_passes(layer.to(device, dtype), x, dy)
 
     return {
         "nn.LayerNorm": passes(torch.nn.LayerNorm(128)),
@@ -36,7 +45,7 @@ def layer_norm_passes(rows: int, device: torch.device, dtype: torch.dtype) -> Co
         "Transformer Engine": why_untimed("transformer_engine", device)
         or passes(LayerNorm(128, backend="transformer_engine")),
         "Transformer Engine, unwrapped": why_untimed("transformer_engine", device)
-        or passes(importlib.import_module("transformer_engine.pytorch").LayerNorm(128)),
+        or passes(bare_layer_norm(128, device)),
         "Triton": why_untimed("triton", device) or passes(LayerNorm(128, backend="triton")),
     }
 

@@ -4,13 +4,13 @@ import contextlib
 import functools
 import importlib
 import math
+import os
 import sys
 import warnings
 from collections.abc import Sequence
 from typing import Any, TypeVar, cast
 
 import torch
-from torch.autograd.graph import get_gradient_edge, saved_tensors_hooks
 
 from gpulab.layers.layer_norm_triton import MAX_TRITON_WIDTH, TritonPass, triton_kernels
 
@@ -20,16 +20,28 @@ BACKENDS = ("auto", "transformer_engine", "triton", "torch")
 HALVES = (torch.float16, torch.bfloat16)
 REMEDIES = {
     "transformer_engine": 'pip install --no-build-isolation "transformer_engine[pytorch]"'
-    " (it needs CUDA torch, cuDNN and Ampere or newer)",
+    " (it needs CUDA torch, cuDNN and Ampere or newer) and then, since torch for CUDA 13 pins a cuBLAS that is"
+    ' too old for it, pip install --no-deps "nvidia-cublas>=13.2"',
     "triton": "pip install triton",
 }
+# Under this many values, "auto" uses torch. Predicted, not measured on a GPU: the way to Transformer Engine costs the
+# host about 0.1 ms more (`make host-cost`). At its worst, torch's kernel reads x and dy, 8 bytes a value, with 4 of an
+# H100's 132 processors, so at about 100 GB/s. Even that gets through a million values in that time.
+MIN_ENGINE_VALUES = 2**20
 Model = TypeVar("Model", bound=torch.nn.Module)
+
+
+def import_engine() -> None:
+    importlib.import_module("transformer_engine.pytorch")
+    version = sys.modules["transformer_engine"].__version__
+    if not version.startswith("2."):
+        raise ImportError(f"LayerNorm knows how to call the kernels of version 2, and this is {version}")
 
 
 @functools.cache
 def import_failure(backend: str) -> Exception | None:
     try:
-        triton_kernels() if backend == "triton" else importlib.import_module("transformer_engine.pytorch")
+        triton_kernels() if backend == "triton" else import_engine()
     except Exception as error:  # a broken install raises RuntimeError, OSError or AssertionError too
         return error.with_traceback(None)
     return None
@@ -52,60 +64,37 @@ def device_obstacle(backend: str, device: torch.device) -> str | None:
     return None
 
 
-class Severed(torch.autograd.Function):
-    """`x` as the start of a graph of its own. A leaf would do, but would keep `x` alive under checkpointing."""
-
-    @staticmethod
-    def forward(ctx: Any, anchor: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
-        return x.detach()
-
-    @staticmethod
-    def backward(ctx: Any, *grads: torch.Tensor) -> tuple[None, None]:
-        return None, None
-
-
 class TransformerEnginePass:
-    """One forward pass through Transformer Engine's own module, and the backward pass that belongs to it.
+    """Transformer Engine's two kernels, called with the arguments that its own module gives them.
 
-    The module is made for this call and borrows the caller's weights, so no state can go stale when a
-    model is moved, copied or loaded. What it saves goes to the caller, where checkpointing can drop it.
+    The module would add nothing that we need, and it costs the host several times what torch's does.
+    The kernels keep no state, so nothing can go stale when a model is moved, copied or loaded.
     """
 
     def forward(
         self, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor, eps: float
     ) -> tuple[torch.Tensor, list[Any]]:
-        module = sys.modules["transformer_engine.pytorch"].LayerNorm(x.shape[1], eps=eps, device="meta", dtype=x.dtype)
-        # Its output takes the weights' dtype.
-        module.weight, module.bias = (torch.nn.Parameter(value.detach().to(x.dtype)) for value in (weight, bias))
-        saved: list[Any] = []
-        self.saved = saved
-
-        def pack(tensor: torch.Tensor) -> int:
-            saved.append(tensor.detach())
-            return len(saved) - 1
-
-        if torch.is_inference_mode_enabled():
-            return module(x), []
-        with torch.enable_grad(), saved_tensors_hooks(pack, lambda place: saved[place].detach()):
-            inner = Severed.apply(module.weight, x.detach())
-            y = module(inner)
-            self.output = get_gradient_edge(y)
-            self.inputs = [get_gradient_edge(value) for value in (inner, module.weight, module.bias)]
-        handed_over, saved[:] = saved[:], []
-        return y.detach(), handed_over
+        kernel = sys.modules["transformer_engine_torch"].layernorm_fwd
+        dtype = sys.modules["transformer_engine.pytorch.constants"].TE_DType[x.dtype]
+        spare_processors = int(os.environ.get("NVTE_FWD_LAYERNORM_SM_MARGIN", 0))
+        # None, None: it allocates the output, and does not quantize it. False: the weight is not stored less one.
+        y, *statistics = kernel(
+            x, weight.to(x.dtype), bias.to(x.dtype), eps, None, None, dtype, spare_processors, False
+        )
+        return y, statistics
 
     def backward(
         self, dy: torch.Tensor, x: torch.Tensor, weight: torch.Tensor, eps: float, saved: list[Any]
     ) -> tuple[Any, ...]:
-        self.saved[:] = saved
-        grads = torch.autograd.grad([self.output], self.inputs, [dy])
-        self.saved.clear()
-        return grads
+        kernel = sys.modules["transformer_engine_torch"].layernorm_bwd
+        spare_processors = int(os.environ.get("NVTE_BWD_LAYERNORM_SM_MARGIN", 0))
+        mean, inverse_std = saved
+        return kernel(dy, x, mean, inverse_std, weight.to(x.dtype), spare_processors, False)
 
 
 class KernelNorm(torch.autograd.Function):
-    """A kernel serves the forward pass and one plain backward pass. Anything more goes to torch:
-    Transformer Engine's second derivative is silently wrong, and its second backward pass raises."""
+    """A kernel serves both passes. Autograd cannot see into it, so for a second derivative the
+    backward pass is written out in torch."""
 
     @staticmethod
     def forward(
@@ -119,10 +108,9 @@ class KernelNorm(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: torch.Tensor) -> tuple[Any, ...]:
         x, weight, bias, *saved = ctx.saved_tensors
-        kernel, ctx.kernel = ctx.kernel, None
         with on_device(x), torch.autocast(x.device.type, enabled=False):
-            if kernel is not None and not torch.is_grad_enabled():
-                return *kernel.backward(grads[0].contiguous(), x, weight, ctx.eps, saved), None, None
+            if not torch.is_grad_enabled():
+                return *ctx.kernel.backward(grads[0].contiguous(), x, weight, ctx.eps, saved), None, None
             values, dy = x.float(), grads[0].float()
             centered = values - values.mean(1, keepdim=True)
             inverse_std = (centered.square().mean(1, keepdim=True) + ctx.eps).rsqrt()
@@ -145,8 +133,8 @@ def check_backend(backend: str) -> str:
 class LayerNorm(torch.nn.LayerNorm):
     """`nn.LayerNorm`, with the same parameters and `state_dict`, whose output keeps the input's dtype.
 
-    `backend="auto"` uses Transformer Engine where it can serve, else torch. A back end asked for by
-    name (`"transformer_engine"`, `"triton"`, `"torch"`) raises `RuntimeError` when it cannot run.
+    `backend="auto"` uses Transformer Engine for large inputs where it can serve, else torch. A back end asked
+    for by name (`"transformer_engine"`, `"triton"`, `"torch"`) raises `RuntimeError` when it cannot run.
     """
 
     def __init__(
@@ -179,7 +167,9 @@ class LayerNorm(torch.nn.LayerNorm):
                 )
             return self.backend if x.numel() else "torch"
         # The compiler fuses torch's LayerNorm with its neighbors, and would break the graph at any other.
-        if torch.compiler.is_compiling() or device_obstacle("transformer_engine", x.device) or x.numel() == 0:
+        if torch.compiler.is_compiling():
+            return "torch"
+        if x.numel() < MIN_ENGINE_VALUES or device_obstacle("transformer_engine", x.device):
             return "torch"
         failure = import_failure("transformer_engine")
         if failure is not None and getattr(failure, "name", None) != "transformer_engine":  # broken, not just absent

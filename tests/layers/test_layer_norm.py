@@ -1,22 +1,28 @@
 import copy
+import gc
+import importlib.util
 import pickle
 import sys
-import types
 import warnings
+from unittest import mock
 
 import pytest
 import torch
 from torch import nn
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.checkpoint import checkpoint
 
 from gpulab import LayerNorm, replace_layer_norms
+from gpulab.benchmarks.engine_on_cpu import engine_on_cpu
+from gpulab.benchmarks.host_cost import BARE, WRAPPED, host_costs
 from gpulab.layers import layer_norm
 from gpulab.workbook import check_close
 from gpulab.workbook.machine import gpu_required
-from tests.doubles import transformer_engine_double as double
 from tests.helpers import rand, run_python
 
 TOLERANCE = {torch.float32: 2e-5, torch.float16: 3e-3, torch.bfloat16: 3e-2}
+ENGINES = ["engine on substitute kernels", "engine on cuda"]
+LARGE = layer_norm.MIN_ENGINE_VALUES // 16  # the fewest rows of 16 that "auto" gives to the engine
 
 
 @pytest.fixture(autouse=True)
@@ -29,33 +35,36 @@ def forget_imports():
 @pytest.fixture
 def any_device_will_do(monkeypatch):
     monkeypatch.setattr(layer_norm, "device_obstacle", lambda backend, device: None)
-    for name in ("transformer_engine", "transformer_engine.pytorch"):
-        monkeypatch.delitem(sys.modules, name, raising=False)
 
 
-@pytest.fixture(params=["double", "real"])
-def engine(request, monkeypatch):
-    """The device on which Transformer Engine, or its double, is ready to run."""
-    return use_engine(request, monkeypatch, request.param)
+@pytest.fixture
+def library_on_cpu():
+    with engine_on_cpu() as library:
+        yield library
 
 
-def use_engine(request, monkeypatch, which):
-    if which == "real":
+@pytest.fixture(params=ENGINES)
+def engine(request):
+    """The device on which Transformer Engine is ready to run."""
+    return use_engine(request)
+
+
+def use_engine(request):
+    if request.param == "engine on cuda":
         device = request.getfixturevalue("cuda")
         if failure := layer_norm.import_failure("transformer_engine"):
             (pytest.fail if gpu_required() else pytest.skip)(f"needs Transformer Engine: {failure}")
         return device
     request.getfixturevalue("any_device_will_do")
-    monkeypatch.setitem(sys.modules, "transformer_engine", types.ModuleType("transformer_engine"))
-    monkeypatch.setitem(sys.modules, "transformer_engine.pytorch", double)
+    request.getfixturevalue("library_on_cpu")
     return torch.device("cpu")
 
 
-@pytest.fixture(params=["torch on cpu", "torch on cuda", "triton", "double", "real"])
-def make(request, monkeypatch):
+@pytest.fixture(params=["torch on cpu", "torch on cuda", "triton", *ENGINES])
+def make(request):
     """Builds a layer with random parameters, on each back end in turn."""
-    if request.param in ("double", "real"):
-        backend, device = "transformer_engine", use_engine(request, monkeypatch, request.param)
+    if request.param in ENGINES:
+        backend, device = "transformer_engine", use_engine(request)
     elif request.param == "triton":
         pytest.importorskip("triton")
         backend, device = "triton", "cuda" if torch.cuda.is_available() else "cpu"
@@ -137,6 +146,20 @@ def test_harder_uses_of_autograd(make, run):
     check_layer(make(16), rand(5, 16), RUNS[run], tolerance=1e-4)
 
 
+def test_checkpointing_frees_the_input(make):
+    layer, inputs = make(16), []
+
+    def run(x):
+        hidden = x.sin()
+        inputs.append(StorageWeakRef(hidden.untyped_storage()))
+        return layer(hidden)
+
+    x = rand(5, 16, device=layer.weight.device).requires_grad_()
+    outputs = run(x), checkpoint(run, x, use_reentrant=False)
+    gc.collect()  # Triton's interpreter leaves its arguments in a reference cycle
+    assert [storage.expired() for storage in inputs] == [False, True] and torch.equal(*outputs)
+
+
 def test_frozen_inputs_and_inference(make):
     layer = make(16)
     x = rand(5, 16, device=layer.weight.device)
@@ -170,8 +193,10 @@ def test_gradients_reach_the_parameters_after_moves_and_copies(make):
 
 
 def test_auto_uses_the_engine_where_it_can_serve(engine):
-    x = rand(5, 16, device=engine)
+    x = rand(LARGE, 16, device=engine)
     assert LayerNorm(16, device=engine).backend_for(x) == "transformer_engine"
+    assert LayerNorm(16, device=engine).backend_for(x[1:]) == "torch"
+    assert LayerNorm(16, device=engine, backend="transformer_engine").backend_for(x[:1]) == "transformer_engine"
     for options, values in (
         ({"bias": False}, x),
         ({"elementwise_affine": False}, x),
@@ -179,56 +204,115 @@ def test_auto_uses_the_engine_where_it_can_serve(engine):
     ):
         layer = randomized(LayerNorm(16, device=engine, **options))
         assert layer.backend_for(values) == "torch"
-        check_layer(layer, values, tolerance=2e-5)
+        check_layer(layer, values, tolerance=2e-4)
         with pytest.raises(RuntimeError, match="cannot run: it (needs a weight|has no float64)"):
             LayerNorm(16, device=engine, backend="transformer_engine", **options)(values)
     layer = randomized(LayerNorm(16, device=engine))
     check_close(torch.compile(layer, fullgraph=True, backend="aot_eager")(x), layer(x), 1e-5)
-    check_close(torch.func.vmap(layer)(x), layer(x), 1e-5)
+    check_close(torch.func.vmap(layer)(x[None])[0], layer(x), 1e-5)
 
 
-def test_both_passes_go_through_the_library(request, monkeypatch):
-    use_engine(request, monkeypatch, "double")
-    monkeypatch.setattr(double, "calls", {"forward": 0, "backward": 0})
-    LayerNorm(16)(rand(5, 16).requires_grad_()).sum().backward()
-    assert double.calls == {"forward": 1, "backward": 1}
+@pytest.mark.parametrize("dtype", TOLERANCE)
+def test_the_kernels_get_what_the_librarys_own_module_gives_them(engine, monkeypatch, dtype):
+    monkeypatch.setenv("NVTE_FWD_LAYERNORM_SM_MARGIN", "3")
+    monkeypatch.setenv("NVTE_BWD_LAYERNORM_SM_MARGIN", "5")
+    extension, calls = sys.modules["transformer_engine_torch"], []
+
+    def recorded(kernel):
+        def call(*arguments):
+            calls.append([value.clone() if torch.is_tensor(value) else value for value in arguments])
+            return kernel(*arguments)
+
+        return call
+
+    for name in ("layernorm_fwd", "layernorm_bwd"):
+        kernel = recorded(getattr(extension, name))
+        for module in (extension, sys.modules["transformer_engine.pytorch.ops.basic.layer_norm"]):
+            monkeypatch.setattr(module, name, kernel)
+    theirs = sys.modules["transformer_engine.pytorch"].LayerNorm(16, eps=0.01, device=engine, dtype=dtype)
+    for layer in (theirs, LayerNorm(16, eps=0.01, device=engine, backend="transformer_engine")):
+        x = rand(3, 16, 5, device=engine, dtype=dtype).requires_grad_().mT
+        randomized(layer)(x).backward(rand(3, 16, 5, seed=1).to(x).mT)
+    assert [len(arguments) for arguments in calls] == [9, 7, 9, 7]
+    for expected, actual in zip(calls[0] + calls[1], calls[2] + calls[3], strict=True):
+        if torch.is_tensor(expected):
+            torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+        else:
+            assert (type(actual), actual) == (type(expected), expected)
 
 
-def test_checkpoints_load_strictly_both_ways(engine):
-    def model(norm):
-        return nn.ModuleDict({"deep": nn.Sequential(nn.ModuleDict({"any_name": norm}))})
+def nested(norm):
+    return nn.ModuleDict({"deep": nn.Sequential(nn.ModuleDict({"any_name": norm}))})
 
-    __import__("transformer_engine.pytorch")
+
+def test_checkpoints_load_strictly_from_the_engine_and_from_and_into_torch(engine):
     for theirs in (sys.modules["transformer_engine.pytorch"].LayerNorm(16, device=engine), nn.LayerNorm(16)):
-        state, ours = model(randomized(theirs)).state_dict(), LayerNorm(16)
+        state, ours = nested(randomized(theirs)).state_dict(), LayerNorm(16)
         keys = list(state)
-        model(ours).load_state_dict(state, strict=True)
+        nested(ours).load_state_dict(state, strict=True)
         assert torch.equal(ours.weight, theirs.weight.cpu()) and list(state) == keys
     nn.LayerNorm(16).load_state_dict(ours.state_dict(), strict=True)
+
+
+def test_the_engine_loads_our_checkpoint_once_it_has_its_own_extra_state(engine):
+    ours, x = randomized(LayerNorm(16)), rand(5, 16)
+    theirs = sys.modules["transformer_engine.pytorch"].LayerNorm(16, device=engine)
+    with pytest.raises(RuntimeError, match='Missing key.*: "deep.0.any_name._extra_state". '):
+        nested(copy.deepcopy(theirs)).load_state_dict(nested(ours).state_dict(), strict=True)
+    extra = {key: value for key, value in nested(theirs).state_dict().items() if key.endswith("_extra_state")}
+    nested(theirs).load_state_dict(nested(ours).state_dict() | extra, strict=True)
+    reference, x64 = in_float64(ours, x)
+    check_close(theirs(x.to(engine)), reference(x64), 1e-5)
+
+
+def test_the_substitution_leaves_nothing_behind():
+    def state():
+        modules = {name: module for name, module in sys.modules.items() if "transformer_engine" in name}
+        return modules, importlib.util.find_spec("transformer_engine"), layer_norm.device_obstacle
+
+    failure, before = layer_norm.import_failure("transformer_engine"), state()
+    timings = host_costs(repeats=1)
+    assert timings[BARE].status == timings[WRAPPED].status == "ok"
+    assert state() == before and repr(layer_norm.import_failure("transformer_engine")) == repr(failure)
+
+
+def test_another_major_version_is_left_alone(any_device_will_do, library_on_cpu, monkeypatch):
+    monkeypatch.setattr(sys.modules["transformer_engine"], "__version__", "3.0.0")
+    with pytest.warns(RuntimeWarning, match="version 2, and this is 3.0.0"):
+        assert LayerNorm(16).backend_for(rand(LARGE, 16)) == "torch"
 
 
 @pytest.mark.parametrize("error", ["RuntimeError", "FileNotFoundError", "AssertionError", "ImportError"])
 def test_a_broken_install_warns_once(any_device_will_do, tmp_path, monkeypatch, error):
     (tmp_path / "transformer_engine.py").write_text(f"raise {error}('no libcudnn')")
     monkeypatch.syspath_prepend(tmp_path)
+    for name in ("transformer_engine", "transformer_engine.pytorch"):
+        monkeypatch.delitem(sys.modules, name, raising=False)
     with warnings.catch_warnings(record=True, action="always") as caught:
         for _ in range(3):
-            check_layer(LayerNorm(4), rand(2, 4))
+            check_layer(LayerNorm(16), rand(LARGE, 16), tolerance=2e-4)
     assert [f"{error}: no libcudnn" in str(warning.message) for warning in caught] == [True]
-    with pytest.raises(RuntimeError, match="no libcudnn.*pip install"):
+    with pytest.raises(RuntimeError, match="no libcudnn.*pip install.*nvidia-cublas"):
         LayerNorm(4, backend="transformer_engine")(rand(2, 4))
 
 
-def test_a_named_back_end_never_falls_back_on_the_cpu():
-    assert LayerNorm(4).backend_for(rand(2, 4)) == "torch"
-    with pytest.raises(RuntimeError, match="cannot run"):
+def test_the_engine_refuses_the_cpu_and_old_gpus(library_on_cpu):
+    assert LayerNorm(16).backend_for(rand(LARGE, 16)) == "torch"
+    with pytest.raises(RuntimeError, match="cannot run: the input is on cpu. Move it to CUDA"):
         LayerNorm(4, backend="transformer_engine")(rand(2, 4))
+    with mock.patch("torch.cuda.get_device_capability", side_effect=[(7, 5), (8, 0)]):
+        assert "older than Ampere" in layer_norm.device_obstacle("transformer_engine", torch.device("cuda"))
+        assert layer_norm.device_obstacle("transformer_engine", torch.device("cuda")) is None
+
+
+def test_triton_refuses_the_cpu_outside_its_interpreter():
+    pytest.importorskip("triton")
     code = """
 import torch, gpulab
 try: gpulab.LayerNorm(4, backend="triton")(torch.ones(4))
 except RuntimeError as error: print(error)
 """
-    assert "'triton' back end cannot run" in run_python(code, TRITON_INTERPRET=None)
+    assert "'triton' back end cannot run: the input is on cpu" in run_python(code, TRITON_INTERPRET=None)
 
 
 @pytest.mark.parametrize("options", [{"bias": False}, {"elementwise_affine": False}])
