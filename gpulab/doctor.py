@@ -12,6 +12,7 @@ import torch
 
 import gpulab
 from gpulab.models import MeshGraphNet
+from gpulab.models.message_passing import dgl_lacks_torchs_allocator
 
 
 class Finding(NamedTuple):
@@ -79,7 +80,10 @@ def graph_library_on(backend: str, package: str, device: str) -> str:
         torch.ones(2, 1, device=device),
     )
     model(features, features, torch.tensor([[0, 1], [1, 0]], device=device)).sum().backward()
-    return f"{package} {importlib.metadata.version(package)} on {device}"
+    found = f"{package} {importlib.metadata.version(package)} on {device}"
+    if backend == "dgl" and dgl_lacks_torchs_allocator(torch.device(device)):
+        return f"{found}, but slowed: it was built for another torch, and cannot use this one's allocator"
+    return found
 
 
 def workbook_packages() -> str:

@@ -1,21 +1,22 @@
 """One training step of MeshGraphNet for each graph library and LayerNorm: float32, or float16 autocast on CUDA."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
 import torch
 
 from gpulab import LayerNorm
-from gpulab.benchmarks.layer_norm import why_untimed
+from gpulab.benchmarks.layer_norm import bare_layer_norm, why_untimed
 from gpulab.benchmarks.runner import Workload
 from gpulab.models import MeshGraphNet
-from gpulab.models.message_passing import GRAPHS
+from gpulab.models.meshgraphnet import Norm
+from gpulab.models.message_passing import GRAPHS, dgl_lacks_torchs_allocator
 from gpulab.workbook.flow import Flow, cylinder_flow
 from gpulab.workbook.geometry import cylinder_mesh
 from gpulab.workbook.timing import Contenders
 
-BARS = {  # graph back end, LayerNorm back end (None for nn.LayerNorm)
+BARS = {  # graph back end, LayerNorm kernel (see `norm_for`)
     "DGL + nn.LayerNorm": ("dgl", None),
     "DGL + Transformer Engine": ("dgl", "transformer_engine"),
     "PyG + nn.LayerNorm": ("pyg", None),
@@ -24,6 +25,16 @@ BARS = {  # graph back end, LayerNorm back end (None for nn.LayerNorm)
     "fused + nn.LayerNorm": ("fused", None),
     "fused + Triton": ("fused", "triton"),
 }
+HANDICAPPED_DGL = "DGL (no torch allocator)"
+
+
+def norm_for(kernel: str | None, device: torch.device) -> Norm:
+    """The published bars use `nn.LayerNorm` and Transformer Engine's own module. The others use our layer."""
+    if kernel is None:
+        return torch.nn.LayerNorm
+    if kernel == "transformer_engine":
+        return partial(bare_layer_norm, device=device)
+    return partial(LayerNorm, backend=kernel)
 
 
 def training_step(
@@ -37,8 +48,7 @@ def training_step(
         GRAPHS[backend](flow.edge_index[:, :0], 1, 1)
     except RuntimeError as error:  # its library cannot run here
         return str(error)
-    norm: Any = partial(LayerNorm, backend=kernel) if kernel else torch.nn.LayerNorm
-    model = MeshGraphNet(6, 3, 3, backend=backend, norm=norm, **options).to(device)
+    model = MeshGraphNet(6, 3, 3, backend=backend, norm=norm_for(kernel, device), **options).to(device)
     optimizer = torch.optim.Adam(model.parameters(), lr=1e-4, fused=True)
     scaler = torch.amp.GradScaler(device.type, enabled=half)
 
@@ -53,12 +63,22 @@ def training_step(
     return step
 
 
+def training_steps(flow: Flow, bars: Mapping[str, tuple[str, str | None]], half: bool, **options: Any) -> Contenders:
+    """A step for each bar. A DGL that is slower than the published one says so in its name, which results keep."""
+    steps = {}
+    for name, (backend, kernel) in bars.items():
+        step = training_step(flow, backend, kernel, half, **options)
+        if backend == "dgl" and callable(step) and dgl_lacks_torchs_allocator(flow.nodes.device):
+            name = name.replace("DGL", HANDICAPPED_DGL)
+        steps[name] = step
+    return steps
+
+
 def workloads(device: torch.device, full: bool) -> Iterator[Workload]:
     on_gpu = device.type == "cuda"
 
     def bars(nodes: int) -> Contenders:
-        flow = cylinder_flow(cylinder_mesh(nodes)).to(device)
-        return {name: training_step(flow, backend, kernel, on_gpu) for name, (backend, kernel) in BARS.items()}
+        return training_steps(cylinder_flow(cylinder_mesh(nodes)).to(device), BARS, on_gpu)
 
     def low_memory() -> Contenders:
         return {

@@ -35,6 +35,14 @@ def import_dgl() -> Any:
         raise RuntimeError(f"backend='dgl' cannot run: {type(error).__name__}: {error}. {remedy}") from error
 
 
+def dgl_lacks_torchs_allocator(device: torch.device) -> bool:
+    """DGL finds torch's caching allocator only beside the exact torch that it was built for, and is silent otherwise.
+
+    On a GPU it then calls `cudaMalloc` and `cudaFree` in every block, and `cudaFree` makes the host wait.
+    """
+    return device.type == "cuda" and not import_dgl()._ffi.base.is_tensor_adaptor_enabled()
+
+
 class DglGraph:
     def __init__(self, edge_index: torch.Tensor, nodes: int, piece_size: int) -> None:
         dgl = import_dgl()

@@ -1,0 +1,74 @@
+"""The published bars use the published modules, and a handicapped DGL is marked wherever it is shown."""
+
+import nbformat
+import pytest
+import torch
+
+from gpulab import doctor
+from gpulab.benchmarks import meshgraphnet
+from gpulab.benchmarks.engine_on_cpu import engine_on_cpu
+from gpulab.cli import main
+from gpulab.models import message_passing
+from gpulab.workbook import load_results
+from gpulab.workbook.flow import cylinder_flow
+from gpulab.workbook.geometry import cylinder_mesh
+from tests.helpers import ROOT, run_python
+
+
+@pytest.fixture
+def dgl():
+    try:
+        return message_passing.import_dgl()
+    except RuntimeError as error:
+        pytest.skip(str(error))
+
+
+def test_the_published_bar_trains_the_librarys_bare_module(monkeypatch):
+    monkeypatch.setattr(meshgraphnet, "why_untimed", lambda kernel, device: None)
+    flow, called = cylinder_flow(cylinder_mesh(50)), set()
+    with engine_on_cpu() as library:
+        step = meshgraphnet.training_step(flow, *meshgraphnet.BARS["PyG + Transformer Engine"], layers=1)
+        with torch.nn.modules.module.register_module_forward_hook(lambda module, *_: called.add(module)):
+            step()
+    norms = [module for module in called if "Norm" in type(module).__name__]
+    assert [type(norm) for norm in norms] == [library.LayerNorm] * 4
+    assert any(norm.bias.any() for norm in norms)  # they start at zero
+
+
+@pytest.mark.parametrize("found", [False, True])
+def test_only_a_cuda_dgl_without_its_adapter_lacks_the_allocator(dgl, monkeypatch, found):
+    monkeypatch.setattr(dgl._ffi.base, "tensor_adapter_loaded", found)
+    assert message_passing.dgl_lacks_torchs_allocator(torch.device("cuda")) is not found
+    assert not message_passing.dgl_lacks_torchs_allocator(torch.device("cpu"))
+
+
+@pytest.mark.parametrize("lacks, name", [(False, "DGL"), (True, "DGL (no torch allocator)")])
+def test_results_and_the_doctor_mark_it(dgl, tmp_path, monkeypatch, lacks, name):
+    for module in (meshgraphnet, doctor):
+        monkeypatch.setattr(module, "dgl_lacks_torchs_allocator", lambda device: lacks)
+    monkeypatch.setattr(meshgraphnet, "cylinder_mesh", lambda nodes: cylinder_mesh(50))
+    output = tmp_path / "out.json"
+    main(["bench", "meshgraphnet", "--only", "2,500", "--repeats", "1", "--device", "cpu", "--output", str(output)])
+    ran = [m.name for m in load_results(output).benchmarks["meshgraphnet"] if m.status == "ok"]
+    assert ran == [f"{name} + nn.LayerNorm", "PyG + nn.LayerNorm", "fused + nn.LayerNorm"]
+    assert ("allocator" in doctor.graph_library_on("dgl", "dgl", "cpu")) is lacks
+
+
+def test_the_lesson_draws_the_benchmarks_bars_with_the_mark(dgl):
+    cells = [cell.source for cell in nbformat.read(ROOT / "notebooks/04_meshgraphnet.ipynb", 4).cells]
+    first = next(number for number, source in enumerate(cells) if "BARS = " in source)
+    code = f"""
+import matplotlib.pyplot as plt
+from gpulab import workbook as wb
+from gpulab.benchmarks import meshgraphnet
+from gpulab.workbook.flow import cylinder_flow
+
+meshgraphnet.dgl_lacks_torchs_allocator = lambda device: True
+device, half, measured, FULL_SIZE = "cpu", False, "", False
+cylinder_mesh = lambda nodes: meshgraphnet.cylinder_mesh(50)
+{cells[first]}
+{cells[first + 1]}
+assert BARS == meshgraphnet.BARS
+print(panels["L"].get_legend().get_texts()[0].get_text(), panels["T"].get_ylabel())
+"""
+    assert run_python(code, MPLBACKEND="agg", OMP_NUM_THREADS="1").count("DGL (no torch allocator) + nn.LayerNorm") == 2
