@@ -2,12 +2,14 @@
 
 import importlib.util
 import os
+import sys
 from collections.abc import Iterator
 
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from gpulab.workbook.lockstep.run import lockstep, obstacle
 from gpulab.workbook.machine import gpu_required
 
 os.environ.setdefault("DGLBACKEND", "pytorch")  # or DGL writes a settings file when xdist relays its warnings
@@ -44,9 +46,26 @@ def cuda() -> torch.device:
     return torch.device("cuda", 0)
 
 
+@pytest.fixture(scope="session")
+def cuda_compiler() -> None:
+    if reason := obstacle():
+        (pytest.skip if sys.platform == "darwin" else pytest.fail)(reason)
+
+
 @pytest.fixture(params=["cpu", "cuda"])
 def device(request: pytest.FixtureRequest) -> torch.device:
     return request.getfixturevalue("cuda") if request.param == "cuda" else torch.device("cpu")
+
+
+@pytest.fixture(params=["cpu", "cuda", "lockstep"])
+def every_build(request: pytest.FixtureRequest) -> Iterator[torch.device]:
+    """Like `device`, and once more with the kernels' CUDA build on CPU tensors, checked for bounds and races."""
+    if request.param == "lockstep":
+        request.getfixturevalue("cuda_compiler")
+        with lockstep():
+            yield torch.device("cpu")
+    else:
+        yield request.getfixturevalue("cuda") if request.param == "cuda" else torch.device("cpu")
 
 
 @pytest.fixture

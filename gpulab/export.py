@@ -9,8 +9,8 @@ import tokenize
 from gpulab.bundle import BUNDLE, PACKAGE
 
 LAYERS = {
-    "ball_query": ("launch", "checks", "tree", "ball_kernels", "ball_query"),
-    "neighbor_list": ("launch", "checks", "tree", "lattice", "neighbor_kernels", "neighbor_list"),
+    "ball_query": ("device", "launch", "checks", "tree", "ball_kernels", "ball_query"),
+    "neighbor_list": ("device", "launch", "checks", "tree", "lattice", "neighbor_kernels", "neighbor_list"),
     "layer_norm": ("layer_norm_triton", "layer_norm"),
 }
 

@@ -43,6 +43,19 @@ def test_a_file_runs_in_an_empty_folder_without_gpulab(tmp_path, layer):
     )
 
 
+def test_a_pasted_search_takes_its_cuda_path_in_lockstep(cuda_compiler, tmp_path):
+    (tmp_path / "pasted.py").write_text(export_layer("ball_query"))
+    code = """
+import torch, pasted, gpulab, gpulab.workbook as wb
+points = torch.rand(300, 3)
+for module in (pasted, gpulab):
+    with wb.lockstep() as run:
+        wb.check_ball_query(module.ball_query(points, points, 0.1, 4).indices, points, points, 0.1)
+    print(*(counts.launches for name, counts in run.kernels.items() if name.endswith("curve_keys")))
+"""
+    assert run_python(code, cwd=tmp_path) == "4\n4\n"  # the CPU path sorts the points once, and not the queries
+
+
 def test_all_pasted_twice_into_a_notebook_beside_the_package(tmp_path):
     checks = "\n".join(CHECKS.values())
     cells = [

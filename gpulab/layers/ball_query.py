@@ -19,6 +19,7 @@ from gpulab.layers.checks import (
     search_dtype,
     total_pairs,
 )
+from gpulab.layers.device import on_cuda_path
 from gpulab.layers.launch import OP_NAMESPACE, allocate, launch
 from gpulab.layers.tree import SMALL, build_tree, curve_order
 
@@ -51,7 +52,7 @@ def in_3d(name: str, coordinates: torch.Tensor) -> torch.Tensor:
 def visiting_order(points: torch.Tensor, queries: torch.Tensor) -> torch.Tensor | None:
     """Neighboring threads should walk the same boxes: a CUDA warp then reads each of them once, and a
     CPU finds them in its cache. There the sort pays only for a tree that the cache cannot hold."""
-    return curve_order(queries) if len(queries) > SMALL and (queries.is_cuda or len(points) > CACHED) else None
+    return curve_order(queries) if len(queries) > SMALL and (on_cuda_path(queries) or len(points) > CACHED) else None
 
 
 @torch.library.custom_op(f"{OP_NAMESPACE}::ball_query", mutates_args=())
@@ -70,7 +71,7 @@ def ball_query_op(
             f"max_points={max_points:,} for {len(queries):,} queries needs {size / 1e9:,.1f} GB, "
             f"over the limit of {limit / 1e9:,.1f} GB (half of the device's memory)"
         )
-    if not points.is_cuda:
+    if not on_cuda_path(points):
         check_values("points", points, "points_batch", points_batch)
         check_values("queries", queries, "queries_batch", queries_batch)
     indices = allocate((len(queries), max_points), torch.int64, points.device)

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 import warp as wp
 
+from gpulab.layers.device import on_cuda_path
 from gpulab.layers.launch import allocate, quick
 
 MAX_ROWS = 2**31 - 256  # kernels count points and pairs in 32 bits
@@ -57,7 +58,7 @@ def check_count(name: str, value: Any, least: int, most: int = MAX_ROWS) -> int:
 
 
 def all_finite(values: torch.Tensor) -> bool:
-    return bool((values.isfinite() if values.is_cuda else np.isfinite(quick(values))).all())
+    return bool((values.isfinite() if on_cuda_path(values) else np.isfinite(quick(values))).all())
 
 
 def check_values(name: str, coordinates: torch.Tensor, batch_name: str, batch: torch.Tensor | None) -> None:
@@ -101,18 +102,25 @@ def record_count(counts: wp.array[wp.int64], row: int, count: wp.int64):
         wp.atomic_sub(counts, 0, count)
 
 
+def fill_first(counts: torch.Tensor, value: int) -> None:
+    if on_cuda_path(counts):
+        counts[:1].fill_(value)  # an assignment calls `.item()` on the value, which a profile takes for a host wait
+    else:
+        quick(counts)[0] = value
+
+
 def new_counts(rows: int, budget: int, device: torch.device) -> torch.Tensor:
     """Room for a count per row, behind the budget of pairs."""
     counts = allocate((rows + 1,), torch.int64, device)
-    quick(counts)[:1] = budget
+    fill_first(counts, budget)
     return counts
 
 
 def running_sum(counts: torch.Tensor) -> Any:
     """Turn a budget and the counts into each row's start, in place. Returns the total, on the device."""
+    fill_first(counts, 0)
     values = quick(counts)
-    values[:1] = 0
-    return (values.cumsum_(0) if counts.is_cuda else values.cumsum(out=values))[-1]
+    return (values.cumsum_(0) if on_cuda_path(counts) else values.cumsum(out=values))[-1]
 
 
 def total_pairs(counts: torch.Tensor, pair_bytes: int, cause: str) -> int:

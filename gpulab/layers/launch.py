@@ -15,6 +15,8 @@ import numpy as np
 import torch
 import warp as wp
 
+from gpulab.layers.device import in_lockstep, on_cuda_path
+
 # Each copy of this code (the package, a pasted file) registers its torch ops under its own name.
 OP_NAMESPACE = "gpulab" if __name__.startswith("gpulab.") else "gpulab_" + re.sub(r"\W", "_", __name__, flags=re.ASCII)
 
@@ -92,7 +94,7 @@ def bind(function: Callable[..., None], like: torch.Tensor, args: tuple[Any, ...
     """This thread's launch of a kernel, pointed at new arguments: several times cheaper than
     `wp.launch` with `wp.from_torch`, which is what a small search would spend its time on."""
     commands: dict[Any, Any] = vars(this_thread)
-    key = function, like.dtype, like.device
+    key = function, like.dtype, like.device, on_cuda_path(like)
     if key not in commands:
         commands[key] = new_command(function, like)
     command, slots = commands[key]
@@ -127,6 +129,12 @@ def helper_jobs(process_id: int, number: int) -> queue.SimpleQueue[Callable[[], 
     return jobs
 
 
+def profiler_range(kernel_name: str) -> contextlib.AbstractContextManager[Any]:
+    """Names a launch in a profile. The profiler gives a GPU kernel only to a range with an op's scope, which the
+    public `record_function` does not have."""
+    return torch._C._profiler._RecordFunctionFast(f"warp::{kernel_name}")
+
+
 def launch(function: Callable[..., None], count: int, like: torch.Tensor, *args: Any, grain: int = 8192) -> None:
     """Run `count` threads of `function(first, *args)`, with the device and precision of `like`.
 
@@ -135,9 +143,9 @@ def launch(function: Callable[..., None], count: int, like: torch.Tensor, *args:
     """
     if count == 0:
         return
-    workers = 1 if like.is_cuda else max(1, min(torch.get_num_threads(), count // grain))
+    workers = 1 if on_cuda_path(like) else max(1, min(torch.get_num_threads(), count // grain))
     # Several slices a worker even out dense and empty regions, and let an interrupt through.
-    step = count if like.is_cuda else -(-count // (workers * max(1, min(16, count // (4 * grain * workers)))))
+    step = count if on_cuda_path(like) else -(-count // (workers * max(1, min(16, count // (4 * grain * workers)))))
     slices, errors = iter(range(0, count, step)), []
 
     def work() -> None:
@@ -155,14 +163,14 @@ def launch(function: Callable[..., None], count: int, like: torch.Tensor, *args:
             except BaseException as error:  # the caller raises it, and the helper lives on
                 errors.append(error)
 
-    profiled, locks = torch.autograd._profiler_enabled(), [threading.Lock() for _ in range(workers - 1)]
-    with torch.profiler.record_function(f"warp::{function.__name__}") if profiled else contextlib.nullcontext():
+    locks = [threading.Lock() for _ in range(workers - 1)]
+    with profiler_range(function.__name__):
         try:
             for number, busy in enumerate(locks):
                 with contextlib.suppress(RuntimeError):  # no new threads, as at exit: the caller does it all
                     helper_jobs(os.getpid(), number).put(functools.partial(assist, busy))
             # Warp would leave the kernel's GPU as the current one.
-            with torch.cuda.device(like.device) if like.device.type == "cuda" else contextlib.nullcontext():
+            with torch.cuda.device(like.device) if like.is_cuda else contextlib.nullcontext():
                 work()
         finally:
             list(slices)  # a helper that starts after this finds nothing to do
@@ -175,7 +183,7 @@ def launch(function: Callable[..., None], count: int, like: torch.Tensor, *args:
 
 def quick(values: torch.Tensor) -> Any:
     """A CPU tensor as a NumPy view, whose ops start sooner and leave no threads spinning on the cores."""
-    return values if values.is_cuda else values.numpy(force=True)
+    return values if on_cuda_path(values) else values.numpy(force=True)
 
 
 @functools.cache
@@ -188,8 +196,9 @@ def reuse_freed_pages() -> None:
 def allocate(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
     """`torch.empty`, but large CPU results come from NumPy, whose huge pages fill faster."""
     size = math.prod(shape) * dtype.itemsize
-    if size >= 2**20 and device.type == "cpu":
+    for_the_cpu = size >= 2**20 and device.type == "cpu" and not in_lockstep()
+    if for_the_cpu:
         reuse_freed_pages()
-    if device.type != "cpu" or size < 2**22:
+    if not for_the_cpu or size < 2**22:
         return torch.empty(shape, dtype=dtype, device=device)
     return torch.from_numpy(np.empty(shape, str(dtype).removeprefix("torch.")))

@@ -125,7 +125,9 @@ def find_neighbors(
         return
     home = wrapped[i]
     span = span_of(systems, batch, i, order.shape[0])
-    end = wp.where(counting, wp.int64(0), starts[i])
+    end = wp.int64(0)
+    if not counting:  # while counting, `starts[i]` is another thread's to write
+        end = starts[i]
 
     # The images of the cell that the sphere overlaps: for most atoms of a large cell, only one.
     system, low, extent, cell = int(0), wp.vec3i(0), wp.vec3i(1), wp.mat33d()

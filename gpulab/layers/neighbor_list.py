@@ -20,6 +20,7 @@ from gpulab.layers.checks import (
     running_sum,
     total_pairs,
 )
+from gpulab.layers.device import on_cuda_path
 from gpulab.layers.lattice import Periodicity, check_lattices, parse_cell, wrap
 from gpulab.layers.launch import OP_NAMESPACE, allocate, launch, quick
 from gpulab.layers.neighbor_kernels import NOTES, filter_candidates, find_neighbors, pad_pairs
@@ -57,7 +58,7 @@ def search_pairs(
     candidate_shifts: torch.Tensor | None,
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor]:
     atoms, pair_bytes, cause = positions.shape[0], 28 + 4 * positions.itemsize, f"cutoff={cutoff:g}"
-    may_wait = max_pairs is None or not positions.is_cuda
+    may_wait = max_pairs is None or not on_cuda_path(positions)
     positions = positions.contiguous()
     if max_pairs is not None:
         refuse_pairs(max_pairs, max_pairs, pair_bytes, "max_pairs", positions.device)
@@ -83,7 +84,7 @@ def search_pairs(
             check_lattices(periodic, cell, batch, cutoff, pair_bytes)
         tree = build_tree(periodic.wrapped, batch)
         # A CUDA warp wants neighboring atoms; a CPU core wants to write the result front to back.
-        atoms_order = tree.order if positions.is_cuda else None
+        atoms_order = tree.order if on_cuda_path(positions) else None
         notes = allocate((atoms, NOTES, 2), torch.int32, positions.device)
         epsilon = 1e-6 if positions.dtype == torch.float32 else 1e-10  # many times the rounding
         kernel, search = find_neighbors, (*tree, *periodic, atoms_order, notes, epsilon)
@@ -253,7 +254,12 @@ class NeighborList(torch.nn.Module):
     ) -> NeighborListResult:
         atoms = parse_atoms(positions, cell, pbc, batch)
         options = parse_options(self.cutoff, self.half_list, self.max_pairs, atoms[0].dtype)
-        reuse = self.skin and is_plain(*atoms) and len(positions) and (self.max_pairs is None or not positions.is_cuda)
+        reuse = (
+            self.skin
+            and is_plain(*atoms)
+            and len(positions)
+            and (self.max_pairs is None or not on_cuda_path(positions))
+        )
         candidates = self._candidates(*atoms) if reuse else (None,) * 3
         return as_result(call_search(*atoms, *options, *candidates), positions.dtype)
 

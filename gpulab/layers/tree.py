@@ -11,6 +11,7 @@ import numpy as np
 import torch
 import warp as wp
 
+from gpulab.layers.device import on_cuda_path
 from gpulab.layers.launch import WIDTH, allocate, launch, packed, positive, quick
 
 SMALL = 256  # a system of up to 16 leaves is quicker to scan than to sort
@@ -96,7 +97,7 @@ def curve_order(points: torch.Tensor) -> torch.Tensor:
         slots = torch.as_tensor(keys & (2**slot_bits - 1), device=points.device)
         return slots if order is None else order[slots], keys
 
-    if points.is_cuda:  # looking whether finer cells are needed would make the host wait
+    if on_cuda_path(points):  # looking whether finer cells are needed would make the host wait
         return sort_by_level(sort_by_level(None, 1)[0], 0)[0]
     order, keys = sort_by_level(None, 0)
     cells = keys[:: 4 * WIDTH] >> slot_bits
@@ -160,14 +161,14 @@ def sort_points(points: torch.Tensor, batch: torch.Tensor | None) -> tuple[torch
     if batch is None:
         return torch.arange(size, device=points.device) if size <= SMALL else curve_order(points), None
     systems, order = stable_sort(batch)
-    if size > SMALL and (points.is_cuda or (systems.numpy()[SMALL:] == systems.numpy()[:-SMALL]).any()):
+    if size > SMALL and (on_cuda_path(points) or (systems.numpy()[SMALL:] == systems.numpy()[:-SMALL]).any()):
         order = curve_order(points)
         order = order[stable_sort(batch[order])[1]]
     return order, systems
 
 
 def stable_sort(values: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    if values.is_cuda:
+    if on_cuda_path(values):
         return values.sort(stable=True)
     order = values.numpy().argsort(kind="stable")  # linear when sorted already, as most batches are
     return torch.from_numpy(values.numpy()[order]), torch.from_numpy(order)

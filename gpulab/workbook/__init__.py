@@ -9,6 +9,8 @@ from gpulab.workbook.checks import (
 )
 from gpulab.workbook.display import Table, note
 from gpulab.workbook.geometry import read_mesh, read_points
+from gpulab.workbook.kernels import run_kernel
+from gpulab.workbook.lockstep.run import lockstep
 from gpulab.workbook.machine import hardware
 from gpulab.workbook.memory import peak_memory
 from gpulab.workbook.plots import plot_bars, plot_breakdowns, plot_relative, show
@@ -30,6 +32,7 @@ __all__ = [
     "copy_bandwidth",
     "hardware",
     "load_results",
+    "lockstep",
     "note",
     "peak_memory",
     "plot_bars",
@@ -39,6 +42,7 @@ __all__ = [
     "read_points",
     "read_structure",
     "recorded",
+    "run_kernel",
     "show",
     "start",
     "sweep",

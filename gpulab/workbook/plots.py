@@ -44,13 +44,16 @@ def use_style() -> None:
 
 def show(caption: str) -> None:
     """Finish the current figure. The caption says whether it is measured, on what, and in which dtype."""
-    figure = plt.gcf()
+    set_caption(plt.gcf(), caption)
+    plt.show()
+
+
+def set_caption(figure: Figure, caption: str) -> None:
     figure.supxlabel(
         textwrap.fill(caption, int(14 * figure.get_figwidth())), fontsize=8.5, color="#444444", parse_math=False
     )
     if shell := notebook_shell():  # nbval compares a figure's text, which would hold its size
         shell.display_formatter.formatters["text/plain"].for_type(Figure, lambda _, out, cycle: out.text("<figure>"))
-    plt.show()
 
 
 def literal(name: str) -> str:

@@ -66,13 +66,15 @@ def largest(seconds: Mapping[str, float], count: int) -> dict[str, float]:
 @contextlib.contextmanager
 def labelled_warp_launches() -> Iterator[None]:
     """torch's profiler cannot see `wp.launch`, so wrap it in a range named after the kernel."""
-    if "warp" not in sys.modules:
+    if sys.modules.get("warp") is None:
         yield
         return
+    from gpulab.layers.launch import profiler_range
+
     launch = sys.modules["warp"].launch
 
     def labelled(kernel: Any, *args: Any, **kwargs: Any) -> Any:
-        with record_function(f"warp::{kernel.key}"):
+        with profiler_range(kernel.key):
             return launch(kernel, *args, **kwargs)
 
     with mock.patch("warp.launch", labelled):

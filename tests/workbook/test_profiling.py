@@ -5,6 +5,7 @@ import warp as wp
 
 from gpulab import ball_query
 from gpulab.workbook import breakdown, plot_bars, plot_breakdowns, plot_relative
+from gpulab.workbook.profiling import labelled_warp_launches
 from gpulab.workbook.session import run_kernel
 from gpulab.workbook.timing import Measurement, Timings
 from tests.helpers import rand
@@ -29,6 +30,17 @@ def test_waits_copies_and_warp_launches_stand_apart(device):
     bars = plot_breakdowns({"$step": result}, 3).patches
     assert sum(bar.get_width() for bar in bars) == pytest.approx(200 if result.device else 100)
     plt.close()
+
+
+def test_a_warp_launch_has_the_scope_of_an_op_which_a_gpu_kernel_needs_for_its_name(device):
+    points = rand(50, 3, device=device)
+    with torch.profiler.profile() as profile, labelled_warp_launches():
+        run_kernel(double_it, 3, points[0].clone())
+        ball_query(points, points, 0.1, 4)
+    of_an_op = next(event.scope for event in profile.events() if event.name == "aten::clone")
+    assert {event.scope for event in profile.events() if event.name.startswith("warp::")} == {of_an_op}
+    if device.type == "cuda":
+        assert "warp::find_in_balls" in breakdown(lambda: ball_query(points, points, 0.1, 4), device).device
 
 
 def test_groups_and_phases(device):

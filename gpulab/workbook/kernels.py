@@ -1,0 +1,106 @@
+"""Run a reader's own Warp kernel on torch tensors, so that a mistake costs one short message."""
+
+import contextlib
+import copy
+import itertools
+import warnings
+import weakref
+from collections.abc import Sequence
+from typing import Any
+from unittest import mock
+
+import torch
+
+kept: weakref.WeakKeyDictionary[Any, tuple[object, dict[Any, Any]]] = weakref.WeakKeyDictionary()
+load_numbers = itertools.count(step=10**6)
+
+
+def kept_with(kernel: Any) -> dict[Any, Any]:
+    """A place for what was built from a kernel. It is emptied when the kernel's module changes, as when a cell
+    defines one of its functions anew, which Warp marks by replacing the module's `hashers`."""
+    if kernel not in kept or kept[kernel][0] is not kernel.module.hashers:
+        kept[kernel] = kernel.module.hashers, {}
+    return kept[kernel][1]
+
+
+def on_its_own(kernel: Any, **options: Any) -> Any:
+    """The kernel in a module of its own. Warp compiles all the kernels of a file or a notebook together, so there
+    one with a mistake breaks the rest."""
+    import warp as wp
+
+    twin = copy.copy(kernel)
+    twin.module, twin.overloads = wp.Module(f"{kernel.key}_alone"), {}
+    twin.module.cpu_exec_id = next(load_numbers)  # Warp tells apart the builds of one name by this
+    twin.module.options.update(kernel.module.options, **options)
+    twin.module.register_kernel(twin)
+    return twin
+
+
+def drop_if_broken(kernel: Any, error: Exception) -> None:
+    """Take a kernel that does not compile out of its module, or `wp.launch` would fail on all the others there."""
+    if str(error).startswith("Error while parsing function"):
+        kernel.module._live_kernels.discard(kernel)
+        kernel.module.mark_modified()
+
+
+def as_warp_array(tensor: torch.Tensor, declared: Any, name: str) -> Any:
+    import warp as wp
+
+    if not hasattr(declared, "ndim"):
+        raise TypeError(f"{name} is declared as {wp.types.type_repr(declared)}, got a tensor. Pass a Python value")
+    element = None if declared.dtype is Any else declared.dtype
+    try:
+        array = wp.from_torch(tensor, element, requires_grad=False)
+    except RuntimeError as error:
+        dtype = wp.dtype_to_torch(getattr(element, "_wp_scalar_type_", element))
+        if tensor.dtype != dtype:
+            raise TypeError(
+                f"{name} is declared as {declared!r}, which holds {dtype}, got a tensor of {tensor.dtype}"
+            ) from None
+        remedy = ". Pass tensor.contiguous()" if "contiguous" in str(error) else ""
+        raise ValueError(f"{name} is declared as {declared!r}. {error}{remedy}") from None
+    if array.ndim != declared.ndim:
+        raise ValueError(f"{name} is declared as {declared!r}, got a tensor of shape {tuple(tensor.shape)}")
+    if tensor.requires_grad and torch.is_grad_enabled():
+        warnings.warn(
+            f"{name} requires grad, but autograd cannot see into a kernel, so no gradient will reach it from here. "
+            "Pass tensor.detach(), or call the kernel inside a torch.autograd.Function.",
+            stacklevel=4,
+        )
+    return array
+
+
+def launch_on_tensors(kernel: Any, threads: int | Sequence[int], args: Sequence[Any], block_dim: int | None) -> None:
+    import warp as wp
+
+    wp.init()
+    if not isinstance(kernel, wp.Kernel):
+        raise TypeError(f"kernel must be a function with @wp.kernel above it, got {kernel!r}")
+    declared = kernel.adj.args
+    if len(args) != len(declared):
+        names = ", ".join(arg.label for arg in declared)
+        raise TypeError(f"{kernel.key} takes {len(declared)} arguments ({names}), got {len(args)}")
+    devices = {arg.device for arg in args if isinstance(arg, torch.Tensor)}
+    if len(devices) != 1:
+        raise ValueError(f"{kernel.key} needs tensors, all on one device, got {sorted(map(str, devices))}")
+    device, inputs = devices.pop(), list(args)
+    for number, arg in enumerate(declared):
+        if isinstance(args[number], torch.Tensor):
+            inputs[number] = as_warp_array(args[number], arg.type, f"{kernel.key}'s argument `{arg.label}`")
+    built = kept_with(kernel)
+    if "twin" not in built:
+        built["twin"] = on_its_own(kernel)
+    stream = wp.stream_from_torch(device) if device.type == "cuda" else None
+    # Left to itself, Warp gives the CPU blocks of one thread, and a tile kernel another result.
+    with mock.patch.object(wp.config, "enable_cpu_blocks", True) if block_dim else contextlib.nullcontext():
+        wp.launch(built["twin"], threads, inputs, device=str(device), stream=stream, block_dim=block_dim)
+
+
+def run_kernel(kernel: Any, threads: int | Sequence[int], *args: Any, block_dim: int | None = None) -> None:
+    """`wp.launch` on torch's current stream, with tensors viewed as the arrays that the kernel declares."""
+    __tracebackhide__ = True
+    try:
+        launch_on_tensors(kernel, threads, args, block_dim)
+    except Exception as error:  # the message names the kernel and its line, and Warp's frames would bury it
+        drop_if_broken(kernel, error)
+        raise error.with_traceback(None) from None
