@@ -59,3 +59,21 @@ def on_side_stream(function, points):
         result = function(late.copy_(points))
     stream.synchronize()
     return result
+
+
+CLOUDS = ["uniform", "graded", "stray", "far clusters", "flat", "copies"]
+
+
+def cloud(kind, size, dim, seed, dtype):
+    points = rand(size, dim, seed=seed, dtype=torch.float64) - 0.5
+    if kind == "graded":
+        points *= 1e-5 ** rand(size, 1, seed=seed + 1, dtype=torch.float64)
+    elif kind == "stray":
+        points[:1] = -3e30
+    elif kind == "far clusters":
+        points += 3e4 * (torch.arange(size) % 3)[:, None]
+    elif kind == "flat":
+        points[:, 0] = 0.25
+    elif kind == "copies":
+        points = points[torch.arange(size) % 5]
+    return points.to(dtype)

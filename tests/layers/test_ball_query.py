@@ -10,7 +10,7 @@ from gpulab import BallQuery, ball_pairs, ball_query
 from gpulab.layers.ball_query import CACHED, ball_pairs_op, ball_query_op
 from gpulab.workbook import check_ball_pairs, check_ball_query, read_points
 from gpulab.workbook.geometry import grid_around
-from tests.helpers import assert_same, on_side_stream, rand, real_data, replayed
+from tests.helpers import CLOUDS, assert_same, cloud, on_side_stream, rand, real_data, replayed
 
 ORIGIN = [[0, 0, 0]]
 CASES = {  # points, queries, radius, indices, truncated
@@ -28,10 +28,10 @@ CASES = {  # points, queries, radius, indices, truncated
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32, torch.float64])
 @pytest.mark.parametrize("case", CASES)
-def test_known_traps(case, dtype, device):
+def test_known_traps(case, dtype, every_build):
     points, queries, radius, indices, truncated = CASES[case]
-    queries = torch.tensor(queries, dtype=dtype, device=device)
-    points = torch.tensor(points, dtype=dtype, device=device).view(-1, queries.shape[1])
+    queries = torch.tensor(queries, dtype=dtype, device=every_build)
+    points = torch.tensor(points, dtype=dtype, device=every_build).view(-1, queries.shape[1])
     result = ball_query(points, queries, radius, len(indices[0]))
     assert result.indices.tolist() == indices
     assert result.truncated.tolist() == truncated
@@ -39,29 +39,14 @@ def test_known_traps(case, dtype, device):
     assert [field.dtype for field in result] == [torch.int64, torch.int64, torch.bool]
 
 
-def test_a_batch_entry_with_queries_and_no_points(device):
-    queries, batch = torch.zeros(2, 3, device=device), torch.arange(2, device=device)
+def test_a_batch_entry_with_queries_and_no_points(every_build):
+    queries, batch = torch.zeros(2, 3, device=every_build), torch.arange(2, device=every_build)
     result = ball_query(queries[:1], queries, 1, 2, points_batch=batch[:1], queries_batch=batch)
     assert result.indices.tolist() == [[0, -1], [-1, -1]]
 
 
-def cloud(kind, size, dim, seed, dtype):
-    points = rand(size, dim, seed=seed, dtype=torch.float64) - 0.5
-    if kind == "graded":
-        points *= 1e-5 ** rand(size, 1, seed=seed + 1, dtype=torch.float64)
-    elif kind == "stray":
-        points[:1] = -3e30
-    elif kind == "far clusters":
-        points += 3e4 * (torch.arange(size) % 3)[:, None]
-    elif kind == "flat":
-        points[:, 0] = 0.25
-    elif kind == "copies":
-        points = points[torch.arange(size) % 5]
-    return points.to(dtype)
-
-
 @given(
-    kind=st.sampled_from(["uniform", "graded", "stray", "far clusters", "flat", "copies"]),
+    kind=st.sampled_from(CLOUDS),
     size=st.sampled_from([0, 1, 15, 16, 17, 255, 256, 257, 700, 4096, 4097, 9000]),
     dim=st.sampled_from([2, 3]),
     radius=st.sampled_from([1e-4, 0.02, 0.2, 5.0, 1e9]),
@@ -113,8 +98,8 @@ def test_ties_boundaries_and_batches_are_exact_on_whole_numbers(device, size, si
 
 
 @pytest.mark.parametrize("scale", [1e-100, 1, 1e100])
-def test_float64_tells_apart_what_float32_cannot(device, scale):
-    points = torch.zeros(500, 3, dtype=torch.float64, device=device)
+def test_float64_tells_apart_what_float32_cannot(every_build, scale):
+    points = torch.zeros(500, 3, dtype=torch.float64, device=every_build)
     points[:, 0] = scale * (1 + 1e-13 * torch.arange(500.0, 0, -1, dtype=torch.float64))
     assert ball_query(points, 0 * points[:1], 2 * scale, 3).indices.tolist() == [[499, 498, 497]]
 
@@ -141,8 +126,8 @@ def test_the_real_car(device):
         check_ball_query(result.indices, points, queries, radius, truncated=result.truncated)
 
 
-def test_dense_batches_index_within_each_cloud(device):
-    points, queries = rand(3, 400, 3, device=device), rand(3, 30, 3, seed=1, device=device)
+def test_dense_batches_index_within_each_cloud(every_build):
+    points, queries = rand(3, 400, 3, device=every_build), rand(3, 30, 3, seed=1, device=every_build)
     result, layer = ball_query(points, queries, 0.15, 6), BallQuery(0.15, 6)(points, queries)
     for b in range(3):
         check_ball_query(result.indices[b], points[b], queries[b], 0.15, truncated=result.truncated[b])

@@ -1,4 +1,4 @@
-"""What can be shown about the CUDA path without a GPU, and what all kernels must share."""
+"""What all kernels must share: they compile for CUDA, and launch safely from any thread or process."""
 
 import gc
 import json
@@ -12,14 +12,11 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 import warp as wp
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from gpulab import NeighborList, ball_pairs, ball_query, neighbor_list
 from gpulab.layers import launch
-from gpulab.layers.ball_query import ball_query_op
-from gpulab.layers.neighbor_list import search_pairs
 from gpulab.layers.tree import curve_order, hilbert_key
-from gpulab.workbook import check_ball_query, check_neighbors
+from gpulab.workbook import check_ball_query
 from gpulab.workbook.session import run_kernel
 from tests.helpers import ROOT, assert_same, rand, run_python
 
@@ -28,7 +25,7 @@ def test_every_kernel_compiles_for_cuda_without_spills():
     pytest.importorskip("triton")
     code = "import json; from gpulab.benchmarks.resources import compile_all; print(json.dumps(compile_all()))"
     found = json.loads(run_python(code, TRITON_INTERPRET=None))
-    assert len({kernel for kernel, *_ in found}) == 12 and {row[2] for row in found} == {80, 90}
+    assert len({kernel for kernel, *_ in found}) == 12 and {row[2] for row in found} == {75, 80, 90}
     assert [row for row in found if row[4] or row[3] > (168 if row[1] == "float64" else 128)] == []
 
 
@@ -100,79 +97,13 @@ def copy_values(first: int, source: wp.array[float], target: wp.array[float]):
     target[first + wp.tid()] = source[first + wp.tid()]
 
 
-class HostWaits(TorchDispatchMode):
-    count = 0
-
-    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        self.count += function.__name__.split(".")[0] in ("_local_scalar_dense", "nonzero", "equal", "_unique2")
-        return function(*args, **(kwargs or {}))
-
-
-@pytest.fixture
-def as_if_on_cuda(monkeypatch):
-    """Take every `is_cuda` branch on CPU tensors. Returns a function that counts a call's launches and reads."""
-
-    def count(function):
-        launches, waits, run = [], HostWaits(), wp.Launch.launch
-
-        def reading(method):
-            def counted(tensor, *args, **kwargs):
-                waits.count += 1
-                return method(tensor, *args, **kwargs)
-
-            return counted
-
-        with monkeypatch.context() as patch, waits:
-            patch.setattr(torch.Tensor, "is_cuda", True)
-            for name in ("numpy", "tolist"):
-                patch.setattr(torch.Tensor, name, reading(getattr(torch.Tensor, name)))
-            patch.setattr(torch.cuda, "current_stream", lambda device: None)
-            patch.setattr(launch, "warp_stream", lambda stream: None)
-            patch.setattr(wp.Launch, "launch", lambda command, stream: launches.append(run(command, stream)))
-            result = function()
-        return result, len(launches), waits.count
-
-    return count
-
-
 @pytest.mark.parametrize("padding", [1e10, torch.inf, torch.nan])
-def test_padding_does_not_spoil_the_order(as_if_on_cuda, padding):
-    clouds = rand(2, 5000, 3)
+def test_padding_does_not_spoil_the_order(every_build, padding):
+    clouds = rand(2, 5000, 3, device=every_build)
     clouds[:, 3500:] = padding
     points = clouds.flatten(0, 1)
-    for order in (curve_order(points), as_if_on_cuda(lambda: curve_order(points))[0]):
-        real = points[order][points[order, 0] <= 1]
-        assert real.diff(dim=0).norm(dim=1).mean() < 0.1  # 0.66 in a random order
-
-
-def test_launches_and_host_waits_on_the_cuda_branches(as_if_on_cuda):
-    points, batch, cell = rand(20_000, 3), torch.zeros(20_000, dtype=torch.int64), torch.eye(3)
-    # The ops' bodies are called directly, since a dispatch mode does not see inside a custom op.
-    (indices, *_), *counts = as_if_on_cuda(lambda: ball_query_op._init_fn(points, points, 0.04, 8, batch, batch, True))
-    check_ball_query(indices, points, points, 0.04)
-    assert counts == [9, 0]
-    for max_pairs, expected in ((200_000, [11, 0]), (None, [10, 6])):
-        (_, _, edge_index, _, pairs), *counts = as_if_on_cuda(
-            lambda: search_pairs(points, cell, None, 7, batch, 0.04, False, max_pairs, None, None, None)  # noqa: B023
-        )
-        check_neighbors(edge_index[:, :pairs], points, 0.04, box=[1, 1, 1])
-        assert counts == expected
-
-
-@pytest.mark.parametrize("bad", [torch.nan, torch.inf])
-def test_bad_values_that_a_fixed_shape_cuda_call_cannot_see(as_if_on_cuda, bad):
-    points = rand(600, 3)
-    broken = torch.cat([points, torch.tensor([[bad, 0.5, 0.5], [bad, bad, -bad]])])
-    indices = as_if_on_cuda(lambda: ball_query(broken, broken, 0.2, 5))[0].indices
-    check_ball_query(indices[:600], points, points, 0.2)
-    assert (indices[600:] == -1).all()
-    for box in (None, torch.ones(3)):
-        cell = None if box is None else box.diag()
-        result = as_if_on_cuda(lambda: neighbor_list(broken, 0.1, cell=cell, max_pairs=9000))[0]  # noqa: B023
-        check_neighbors(result.edge_index[:, : result.num_pairs], points, 0.1, box=box)
-    for cell in (torch.eye(3) * bad, torch.zeros(3, 3), 1e-6 * torch.eye(3)):
-        result = as_if_on_cuda(lambda: neighbor_list(points, 0.1, cell=cell, max_pairs=9))[0]  # noqa: B023
-        assert result.num_pairs > 9 and result.distances.isnan().all()
+    ordered = points[curve_order(points)]
+    assert ordered[ordered[:, 0] <= 1].diff(dim=0).norm(dim=1).mean() < 0.1  # 0.66 in a random order
 
 
 def test_import_is_silent_and_needs_only_torch_and_warp(tmp_path):
@@ -243,19 +174,6 @@ def test_a_search_works_after_an_interrupted_one(monkeypatch):
     check_ball_query(ball_query(points, points, 0.05, 8).indices, points, points, 0.05)
 
 
-def test_one_query_a_stray_batch_entry_and_a_wrong_unit_on_the_cuda_branches(as_if_on_cuda):
-    points, cells = rand(300, 3), torch.eye(3).repeat(2, 1, 1).requires_grad_()
-    check_ball_query(as_if_on_cuda(lambda: ball_query(points, points[:1], 0.3, 5))[0].indices, points, points[:1], 0.3)
-    stray = as_if_on_cuda(lambda: neighbor_list(points, 0.1, cell=cells, batch=torch.arange(300) % 3, max_pairs=999))[0]
-    assert torch.autograd.grad(stray.distances.sum(), cells)[0].isnan().all()
-    assert as_if_on_cuda(lambda: neighbor_list(points, 100, cell=cells[0], max_pairs=9))[0].distances.isnan().all()
-
-
-def test_a_first_cuda_launch_starts_warp_before_it_wraps_a_stream():
-    code = """
-import torch, warp, gpulab, gpulab.layers.launch as launch
-torch.Tensor.is_cuda, torch.cuda.current_stream = True, lambda device: device
-launch.warp_stream = lambda device: warp.device_from_torch(device) and None
-print(gpulab.ball_query(torch.eye(3), torch.eye(3), 1, 1).indices.tolist())
-"""
+def test_a_first_cuda_launch_starts_warp_before_it_wraps_a_stream(cuda):
+    code = "import torch, gpulab; x = torch.eye(3).cuda(); print(gpulab.ball_query(x, x, 1, 1).indices.tolist())"
     assert run_python(code) == "[[0], [1], [2]]\n"

@@ -51,11 +51,11 @@ CASES = {  # x coordinates, cutoff, the cell's diagonal, options, pairs
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32, torch.float64])
 @pytest.mark.parametrize("case", CASES)
-def test_known_traps(case, dtype, device):
+def test_known_traps(case, dtype, every_build):
     x, cutoff, diagonal, options, expected = CASES[case]
-    positions = torch.tensor([[value, 0, 0] for value in x], dtype=dtype, device=device).view(-1, 3)
-    cell = diagonal and torch.tensor(diagonal, dtype=dtype, device=device).diag()
-    batch = torch.tensor(options["batch"], device=device) if "batch" in options else None
+    positions = torch.tensor([[value, 0, 0] for value in x], dtype=dtype, device=every_build).view(-1, 3)
+    cell = diagonal and torch.tensor(diagonal, dtype=dtype, device=every_build).diag()
+    batch = torch.tensor(options["batch"], device=every_build) if "batch" in options else None
     result = neighbor_list(positions, cutoff, cell=cell, pbc=options.get("pbc"), batch=batch)
     assert rows(result) == expected and result.num_pairs == len(expected)
     assert [field.dtype for field in result] == [torch.int64, torch.int32, dtype, dtype, torch.int64]
@@ -124,12 +124,12 @@ def test_agrees_with_scipy(device, size, cutoff, periodic):
     check_neighbors(torch.cat([half, half.flip(0)], 1), positions, cutoff, box=box)
 
 
-def test_a_skewed_basis_of_a_cubic_lattice_gives_the_cubes_pairs(device):
+def test_a_skewed_basis_of_a_cubic_lattice_gives_the_cubes_pairs(every_build):
     cube, steps = (
-        4 * torch.eye(3, device=device),
-        torch.tensor([[1.0, 0, 0], [900, 1, 0], [-700, 800, 1]], device=device),
+        4 * torch.eye(3, device=every_build),
+        torch.tensor([[1.0, 0, 0], [900, 1, 0], [-700, 800, 1]], device=every_build),
     )
-    positions = 4 * rand(9, 3, device=device)
+    positions = 4 * rand(9, 3, device=every_build)
     result = neighbor_list(positions, 5, cell=steps @ cube)
     check_periodic_neighbors(result.edge_index, (result.shifts.double() @ steps.double()).long(), positions, 5, cube)
 
@@ -193,8 +193,8 @@ def test_derivatives_are_finite_at_zero_distance(device):
 
 
 @pytest.mark.parametrize("size, skin", [(0, 0), (40, 0), (400, 0), (400, 0.1)])
-def test_fixed_shapes(device, size, skin):
-    positions = rand(size, 3, device=device).requires_grad_()
+def test_fixed_shapes(every_build, size, skin):
+    positions = rand(size, 3, device=every_build).requires_grad_()
     exact = neighbor_list(positions, 0.3)
     count = int(exact.num_pairs)
     padded = NeighborList(0.3, skin=skin, max_pairs=count + 7)(positions)
@@ -358,9 +358,9 @@ def test_graph_replay(cuda):
     check_neighbors(result.edge_index[:, : result.num_pairs], positions, 0.1, box=[1, 1, 1])
 
 
-def test_far_along_an_open_axis(device):
-    positions = torch.tensor([[1.0, 1, 0], [2, 1, 0], [1, 1, 1e12], [2, 1, 1e12]], device=device)
-    slab = {"cell": 10 * torch.eye(3, device=device), "pbc": (True, True, False)}
+def test_far_along_an_open_axis(every_build):
+    positions = torch.tensor([[1.0, 1, 0], [2, 1, 0], [1, 1, 1e12], [2, 1, 1e12]], device=every_build)
+    slab = {"cell": 10 * torch.eye(3, device=every_build), "pbc": (True, True, False)}
     assert rows(neighbor_list(positions, 3, **slab)) == both_ways((0, 1, 0, 0, 0), (2, 3, 0, 0, 0))
     slab["cell"][:2, 2] = 3
     with pytest.raises(ValueError, match="positions must lie within"):

@@ -1,0 +1,164 @@
+"""The searches' CUDA path and CUDA kernels, run in lockstep with bounds and races checked."""
+
+import itertools
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from gpulab import NeighborList, ball_pairs, ball_query, neighbor_list
+from gpulab import workbook as wb
+from gpulab.benchmarks.ball_query import CAR, small_car
+from gpulab.benchmarks.neighbor_list import SOLVATED
+from gpulab.benchmarks.resources import warp_kernels
+from gpulab.layers.ball_query import ball_query_op
+from gpulab.layers.neighbor_list import search_pairs
+from tests.helpers import CLOUDS, cloud, rand, real_data
+
+fewer_examples = settings(max_examples=settings.default.max_examples // 2)
+
+
+@pytest.fixture(autouse=True)
+def run(cuda_compiler):
+    with wb.lockstep() as run:
+        yield run
+
+
+def test_these_calls_reach_every_kernel(run):
+    points = rand(300, 3)
+    ball_query(points, points, 0.1, 4)
+    ball_pairs(points, points, 0.1)
+    neighbor_list(points, 0.1, cell=torch.eye(3), max_pairs=999)
+    NeighborList(0.1, skin=0.05)(points)
+    assert run.kernels.keys() == {kernel.__name__ for kernel in warp_kernels()}
+
+
+@fewer_examples
+@given(
+    kind=st.sampled_from(CLOUDS),
+    size=st.sampled_from([1, 16, 17, 257, 600]),
+    queries=st.sampled_from([1, 33, 270]),
+    dim=st.sampled_from([2, 3]),
+    radius=st.sampled_from([1e-4, 0.05, 0.2, 5.0]),
+    cap=st.sampled_from([1, 7, 40]),
+    dtype=st.sampled_from([torch.float32, torch.float64]),
+    seed=st.integers(0, 10**6),
+)
+def test_ball_queries_agree_with_scipy(kind, size, queries, dim, radius, cap, dtype, seed):
+    points, queries = cloud(kind, size, dim, seed, dtype), cloud(kind, queries, dim, seed + 2, dtype)
+    for select in ("nearest", "any"):
+        indices, _, truncated = ball_query(points, queries, radius, cap, select=select)
+        wb.check_ball_query(indices, points, queries, radius, select=select, truncated=truncated)
+    wb.check_ball_pairs(ball_pairs(points, queries, radius), points, queries, radius)
+
+
+@fewer_examples
+@given(
+    sizes=st.lists(st.sampled_from([1, 2, 17, 170]), min_size=1, max_size=2),
+    cutoff=st.sampled_from([0.7, 1.7]),
+    periodic=st.booleans(),
+    options=st.sampled_from([{}, {"skin": 0.3}, {"max_pairs": 9000}, {"half": True}]),
+    dtype=st.sampled_from([torch.float32, torch.float64]),
+    seed=st.integers(0, 10**6),
+)
+def test_neighbor_lists_agree_with_ase(sizes, cutoff, periodic, options, dtype, seed):
+    sides = 1.5 * (torch.tensor(sizes) + 1) ** (1 / 3)
+    cells = ((torch.eye(3) + 0.6 * (rand(len(sizes), 3, 3, seed=seed) - 0.5)) * sides[:, None, None]).to(dtype)
+    pbc = (rand(len(sizes), 3, seed=seed + 1) < 0.7) & periodic
+    batch = torch.arange(len(sizes)).repeat_interleave(torch.tensor(sizes))
+    positions = torch.einsum("na,nab->nb", 2 * rand(len(batch), 3, seed=seed + 2, dtype=dtype) - 0.5, cells[batch])
+
+    system = (cells, pbc) if periodic else (None, None)
+    result = NeighborList(cutoff, **options)(positions, *system, batch if len(sizes) > 1 else None)
+    edge_index, shifts = result.edge_index[:, : result.num_pairs], result.shifts[: result.num_pairs]
+    i, j = edge_index
+    vectors = positions[j] - positions[i] + torch.einsum("ea,eab->eb", shifts.to(dtype), cells[batch[i]])
+    torch.testing.assert_close(result.vectors[: len(i)], vectors, rtol=0, atol=1e-5)
+    torch.testing.assert_close(result.distances[: len(i)], vectors.norm(dim=1), rtol=0, atol=1e-5)
+    if options.get("half"):
+        edge_index, shifts = torch.cat([edge_index, edge_index.flip(0)], 1), torch.cat([shifts, -shifts])
+    for number, first in enumerate(itertools.accumulate([0, *sizes[:-1]])):
+        here, atoms = batch[edge_index[0]] == number, positions[batch == number]
+        wb.check_periodic_neighbors(
+            edge_index[:, here] - first, shifts[here], atoms, cutoff, cells[number], pbc[number]
+        )
+
+
+@pytest.mark.parametrize("select", ["any", "nearest"])
+def test_the_real_car(select):
+    real_data(CAR)
+    points, queries, radius, cap = small_car()
+    indices, _, truncated = ball_query(points, queries, radius, cap, select=select)
+    wb.check_ball_query(indices, points, queries, radius, select=select, truncated=truncated)
+
+
+def test_solvated_dhfr():
+    structure = wb.read_structure(real_data(SOLVATED))
+    result = neighbor_list(structure.positions, 5.0, cell=structure.cell)
+    wb.check_neighbors(result.edge_index, structure.positions, 5.0, box=structure.cell.diag())
+
+
+class HostWaits(TorchDispatchMode):
+    count = 0
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        self.count += function.__name__.split(".")[0] in ("_local_scalar_dense", "nonzero", "equal", "_unique2")
+        return function(*args, **(kwargs or {}))
+
+
+def launches_and_waits(function):
+    waits = HostWaits()
+
+    def reading(method):
+        def counted(tensor, *args, **kwargs):
+            waits.count += 1
+            return method(tensor, *args, **kwargs)
+
+        return counted
+
+    with pytest.MonkeyPatch.context() as patch, wb.lockstep(check=False) as run, waits:
+        for name in ("numpy", "tolist"):
+            patch.setattr(torch.Tensor, name, reading(getattr(torch.Tensor, name)))
+        function()
+    return run.total.launches, waits.count
+
+
+def test_launches_and_host_waits():
+    points, batch, cell = rand(20_000, 3), torch.zeros(20_000, dtype=torch.int64), torch.eye(3)
+
+    def search(max_pairs):
+        return search_pairs(points, cell, None, 7, batch, 0.01, False, max_pairs, None, None, None)
+
+    # The ops' bodies are called directly, since a dispatch mode does not see inside a custom op.
+    assert launches_and_waits(lambda: ball_query_op._init_fn(points, points, 0.01, 2, batch, batch, True)) == (9, 0)
+    assert launches_and_waits(lambda: search(9000)) == (11, 0)
+    assert launches_and_waits(lambda: search(None)) == (10, 6)
+
+
+def test_a_profile_counts_no_host_wait_that_is_none():
+    points = rand(200, 3)
+    assert wb.breakdown(lambda: neighbor_list(points, 0.1, max_pairs=999)).reads_back == 0
+
+
+@pytest.mark.parametrize("bad", [torch.nan, torch.inf])
+def test_bad_values_that_a_fixed_shape_call_cannot_see(bad):
+    points = rand(600, 3)
+    broken = torch.cat([points, torch.tensor([[bad, 0.5, 0.5], [bad, bad, -bad]])])
+    indices = ball_query(broken, broken, 0.2, 5).indices
+    wb.check_ball_query(indices[:600], points, points, 0.2)
+    assert (indices[600:] == -1).all()
+    for box in (None, torch.ones(3)):
+        result = neighbor_list(broken, 0.1, cell=None if box is None else box.diag(), max_pairs=9000)
+        wb.check_neighbors(result.edge_index[:, : result.num_pairs], points, 0.1, box=box)
+    for cell in (torch.eye(3) * bad, torch.zeros(3, 3), 1e-6 * torch.eye(3)):
+        result = neighbor_list(points, 0.1, cell=cell, max_pairs=9)
+        assert result.num_pairs > 9 and result.distances.isnan().all()
+
+
+def test_a_stray_batch_entry_and_a_wrong_unit():
+    points, cells = rand(300, 3), torch.eye(3).repeat(2, 1, 1).requires_grad_()
+    stray = neighbor_list(points, 0.1, cell=cells, batch=torch.arange(300) % 3, max_pairs=999)
+    assert torch.autograd.grad(stray.distances.sum(), cells)[0].isnan().all()
+    assert neighbor_list(points, 100, cell=cells[0], max_pairs=9).distances.isnan().all()
