@@ -1,7 +1,9 @@
 """Checkers for the lessons' exercises. Each tries an answer on random, awkward inputs."""
 
+import contextlib
 import itertools
 from collections.abc import Callable
+from types import TracebackType
 from typing import Any
 
 import numpy as np
@@ -12,17 +14,22 @@ from scipy.spatial import KDTree
 from torch.utils.flop_counter import FlopCounterMode
 
 from gpulab.workbook.checks import as_array, check_close
+from gpulab.workbook.display import note
+from gpulab.workbook.lockstep.ptx import UnknownInstruction
+from gpulab.workbook.lockstep.run import lockstep, obstacle
 from gpulab.workbook.machine import pick_device
 
 Answer = Callable[..., Any]
 CHECKERS: dict[str, Callable[[Answer, "Draw"], None]] = {}
+KERNEL_EXERCISES = {"count_in_balls"}  # checked in lockstep, where a race or an overrun is a message and no crash
+MAX_STEPS = 300_000  # many times what a solution takes, and about a second of an endless loop
 
 
 class Draw:
-    """Seeded random inputs on the lesson's device."""
+    """Seeded random inputs."""
 
-    def __init__(self, seed: int) -> None:
-        self.random, self.device = np.random.default_rng(seed), pick_device()
+    def __init__(self, seed: int, device: torch.device) -> None:
+        self.random, self.device = np.random.default_rng(seed), device
 
     def size(self, *choices: int) -> int:
         return int(self.random.choice(choices))
@@ -41,6 +48,7 @@ def checker(function: Callable[[Answer, Draw], None]) -> Callable[[Answer, Draw]
 
 def check_exercise(answer: Answer) -> None:
     """Try a function on its exercise, which is found by name. A wrong answer raises, and says what differs."""
+    __tracebackhide__ = True
     name = answer.__name__
     if name not in CHECKERS:
         raise ValueError(f"no exercise is called {name}: keep the function's name")
@@ -50,15 +58,31 @@ def check_exercise(answer: Answer) -> None:
         require(result is not None, "it returns nothing")
         return result
 
+    in_lockstep = name in KERNEL_EXERCISES
+    if in_lockstep and (reason := obstacle()):
+        note(f"Races and bounds are not checked: {reason}.")
+        in_lockstep = False
+    device = torch.device("cpu") if in_lockstep else pick_device()
     for seed in range(20):
         try:
-            CHECKERS[name](returning, Draw(seed))
-        except NotImplementedError:
-            print(f"{name}: not solved yet")
-            return
+            with lockstep(max_steps=MAX_STEPS) if in_lockstep else contextlib.nullcontext():
+                CHECKERS[name](returning, Draw(seed, device))
         except AssertionError as error:
             raise AssertionError(f"{name} is wrong on random input {seed + 1}: {error}") from None
+        except Exception as error:
+            if isinstance(error, NotImplementedError) and not isinstance(error, UnknownInstruction):
+                print(f"{name}: not solved yet")
+                return
+            raise error.with_traceback(from_the_answer_on(error.__traceback__, answer)) from None
     print(f"{name}: correct on 20 random inputs")
+
+
+def from_the_answer_on(traceback: TracebackType | None, answer: Answer) -> TracebackType | None:
+    """Leave out the checker's own frames, which would bury the reader's."""
+    frame = traceback
+    while frame is not None and frame.tb_frame.f_code is not getattr(answer, "__code__", None):
+        frame = frame.tb_next
+    return frame or traceback
 
 
 def require(condition: Any, fault: str) -> None:

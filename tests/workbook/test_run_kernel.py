@@ -1,0 +1,145 @@
+"""`run_kernel`, and a beginner's mistakes in the first exercise, made in a real notebook."""
+
+import re
+import warnings
+
+import nbclient
+import nbformat
+import pytest
+import torch
+import warp as wp
+
+from gpulab import workbook as wb
+from gpulab.workbook import session
+from gpulab.workbook.exercises import check_exercise
+from tests.helpers import ROOT
+
+
+@wp.kernel
+def scaled_x(points: wp.array[wp.vec3], factor: float, out: wp.array[float]):
+    out[wp.tid()] = factor * points[wp.tid()][0]
+
+
+def test_it_runs_on_views_under_both_names(device):
+    points, out = torch.rand(8, 3, device=device)[::2], torch.zeros(4, device=device)
+    wb.run_kernel(scaled_x, 4, points, 2, out)
+    assert torch.equal(out, 2 * points[:, 0]) and session.run_kernel is wb.run_kernel
+
+
+P, OUT = torch.zeros(4, 3), torch.zeros(4)
+
+
+@pytest.mark.parametrize(
+    "args, message",
+    [
+        ((P, 2), r"takes 3 arguments \(points, factor, out\), got 2"),
+        ((P.double(), 2, OUT), "`points`.*torch.float32, got a tensor of torch.float64"),
+        ((P[:, :2], 2, OUT), r"`points`.*\(4, 2\)"),
+        ((torch.zeros(3, 4).T, 2, OUT), r"`points`.*contiguous\(\)"),
+        ((P, OUT[0], OUT), "`factor`.*got a tensor"),
+        ((P, 2, P), r"`out`.*shape \(4, 3\)"),
+        ((P, 2, OUT.to("meta")), "one device"),
+    ],
+)
+def test_a_wrong_argument_is_named(args, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        wb.run_kernel(scaled_x, 4, *args)
+
+
+def test_a_dropped_gradient_is_told_unless_autograd_is_off():
+    points = P.clone().requires_grad_()
+    with pytest.warns(UserWarning, match="`points` requires grad") as caught:
+        wb.run_kernel(scaled_x, 4, points, 2, OUT)
+    assert caught[0].filename == __file__ and points.grad is None
+    with warnings.catch_warnings(action="error"), torch.no_grad():
+        wb.run_kernel(scaled_x, 4, points, 2, OUT)
+
+
+@wp.kernel
+def sum_by_block(values: wp.array[float], sums: wp.array[float]):
+    value = values[wp.tid()]
+    wp.tile_store(sums, wp.tile_sum(wp.tile(value)), wp.tid() // 32)
+
+
+def test_blocks_mean_the_same_on_every_build(every_build):
+    values, sums = torch.arange(64.0, device=every_build), torch.zeros(2, device=every_build)
+    wb.run_kernel(sum_by_block, 64, values, sums, block_dim=32)
+    assert sums.tolist() == [sum(range(32)), sum(range(32, 64))]
+
+
+def test_without_a_cuda_compiler_an_exercise_is_still_checked(monkeypatch, capsys):
+    def count_in_balls(points, queries, radius):
+        return ((queries[:, None] - points).square().sum(2) <= radius**2).sum(1)
+
+    monkeypatch.setattr(wp, "get_cuda_supported_archs", list)
+    check_exercise(count_in_balls)
+    assert re.match("Races and bounds are not checked.*macOS.*\n.*correct", capsys.readouterr().out)
+
+
+LESSON = nbformat.read(ROOT / "notebooks/01_ball_query.ipynb", 4)
+(SOLUTION,) = re.findall(r"```python\n(@wp.kernel\ndef count_all.*?)```", "".join(c.source for c in LESSON.cells), re.S)
+SOLUTION += "check_exercise(count_in_balls)"
+RACE = """@wp.kernel
+def count_all(points: wp.array[wp.vec3], queries: wp.array[wp.vec3], radius: float, counts: wp.array[int]):
+    for q in range(queries.shape[0]):
+        if wp.length_sq(points[wp.tid()] - queries[q]) <= radius * radius:
+            counts[q] = counts[q] + 1
+
+def count_in_balls(points, queries, radius):
+    counts = torch.zeros(len(queries), dtype=torch.int32)
+    run_kernel(count_all, len(points), points, queries, radius, counts)
+    return counts
+check_exercise(count_in_balls)"""
+ADD = """@wp.func
+def step():
+    return 1.0
+@wp.kernel
+def add(values: wp.array[float]):
+    values[0] += step()
+values = torch.zeros(1)
+run_kernel(add, 1, values)
+wp.launch(add, 1, [wp.from_torch(values)], device="cpu")
+print(values.item())"""
+CELLS = {
+    "start": "import torch, warp as wp\nfrom gpulab.workbook import run_kernel, start\n"
+    "from gpulab.workbook.exercises import check_exercise\nstart()",
+    "race": RACE,
+    "atomic": RACE.replace("counts[q] = counts[q] + 1", "wp.atomic_add(counts, q, 1)"),
+    "overrun": SOLUTION.replace("count_all, len(queries)", "count_all, len(points)"),
+    "int64": SOLUTION.replace("dtype=torch.int32", "dtype=torch.int64"),
+    "endless": SOLUTION.replace("for p in range(points.shape[0]):", "p = int(0)\n    while count < 9:"),
+    "constant": SOLUTION.replace("count = int(0)", "count = 0"),
+    "other kernels": ADD,
+    "solution": SOLUTION,
+    "moved overrun": "# two\n# lines\n" + SOLUTION.replace("count_all, len(queries)", "count_all, len(points)"),
+    "new function": "@wp.func\ndef step():\n    return 10.0\nrun_kernel(add, 1, values)\nprint(values.item())",
+}
+
+
+@pytest.fixture(scope="module")
+def shown(cuda_compiler):
+    """What the reader sees under each cell, all run in turn in one kernel."""
+    notebook = nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, CELLS.values())))
+    nbclient.execute(notebook, timeout=300, allow_errors=True)
+    texts = ("\n".join(o.get("text") or "\n".join(o.get("traceback", [])) for o in c.outputs) for c in notebook.cells)
+    return dict(zip(CELLS, (re.sub(r"\x1b\[[\d;]*m", "", text) for text in texts), strict=True))
+
+
+@pytest.mark.parametrize(
+    "cell, message",
+    [
+        ("race", r"thread \d+ writes counts\[\d+\] in a race with thread \d+.*\n +line 5 of its cell: counts\[q\] ="),
+        ("overrun", r"reads queries\[(\d+)\], out of bounds: queries has shape \(\1,\)\n +line 6 of its cell: if"),
+        ("moved overrun", "line 8 of its cell: if"),
+        ("int64", "`counts`.*torch.int32, got a tensor of torch.int64"),
+        ("endless", "still in a loop.*\n.*while count < 9"),
+        ("constant", "count \\+= 1\n.*mutating a constant"),
+    ],
+)
+def test_a_mistake_gets_a_short_message(shown, cell, message):
+    assert re.search(message, shown[cell]) and len(shown[cell].splitlines()) < 35, shown[cell]
+
+
+def test_the_notebook_lives_on(shown):
+    assert shown["atomic"] == shown["solution"] == "count_in_balls: correct on 20 random inputs\n"
+    assert (shown["other kernels"], shown["new function"]) == ("2.0\n", "12.0\n")
