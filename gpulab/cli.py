@@ -68,10 +68,11 @@ def bench(options: argparse.Namespace) -> int:
         raise ValueError(f"{output} exists. Remove it, or choose another --output.")
     names = BENCHMARKS if options.name == "all" else [options.name]
     results = run_benchmarks(names, device, output, full=options.full, only=options.only, repeats=options.repeats)
-    if not results.benchmarks:
+    if not results.benchmarks and not results.counted:
         raise ValueError(f"no workload's name contains {options.only!r}")
     print(f"\nSaved {output}")
-    return int(any(m.status == "failed" for measurements in results.benchmarks.values() for m in measurements))
+    statuses = [m.status for measurements in results.benchmarks.values() for m in measurements]
+    return int("failed" in statuses + [work.status for work in results.counted])
 
 
 def data(options: argparse.Namespace) -> int:
@@ -101,12 +102,14 @@ def make_parser() -> argparse.ArgumentParser:
     sub.add_argument("layer", choices=list(LAYERS))
     sub.set_defaults(run=export)
 
-    sub = commands.add_parser("bench", help="time a layer beside its installed peers")
+    sub = commands.add_parser("bench", help="time a layer beside its installed peers, and count its GPU work")
     sub.add_argument("name", choices=[*BENCHMARKS, "all"])
     sub.add_argument("--device", choices=["cpu", "cuda"], help="default: CUDA when present")
     sub.add_argument("--output", type=Path, help="the JSON file to write; default: a new one in this folder")
     sub.add_argument("--full", action="store_true", help="add the largest workloads (minutes, and 16 GB)")
-    sub.add_argument("--only", default="", metavar="TEXT", help="run only the workloads whose name contains this")
+    sub.add_argument(
+        "--only", default="", metavar="TEXT", help="run only the workloads whose name contains this, such as 'counted'"
+    )
     sub.add_argument("--repeats", type=int)
     sub.set_defaults(run=bench)
 

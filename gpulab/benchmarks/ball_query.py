@@ -29,6 +29,10 @@ def uniform(size: int) -> Problem:
     return random_points(size), random_points(size, seed=1), (32 / size / (4 / 3 * math.pi)) ** (1 / 3), 64
 
 
+def body_name() -> str:
+    return "car" if (data_folder() / CAR).exists() else "ahmed"
+
+
 @cache
 def car_points() -> torch.Tensor:
     """DrivAer's vertices if the data folder has them, else the Ahmed body at that car's size."""
@@ -98,7 +102,7 @@ def workloads(device: torch.device, full: bool) -> Iterator[Workload]:
             "gpulab": partial(ball_pairs, points.to(device), queries.to(device), radius),
         }
 
-    body = "car" if (data_folder() / CAR).exists() else "ahmed"
+    body = body_name()
     problems = {
         "uniform": (200_000, partial(uniform, 200_000)),
         f"{body}-fine": (2**19, partial(car, 1, 0.05, 16)),
@@ -114,3 +118,20 @@ def workloads(device: torch.device, full: bool) -> Iterator[Workload]:
     yield Workload("pairs, uniform", 200_000, pairs, 5)
     if full:
         yield Workload("nearest, uniform x 10", 2_000_000, partial(nearest, partial(uniform, 2_000_000)), 3)
+
+
+def small_car() -> Problem:
+    points = car_points()[::8].contiguous()
+    return points, grid_around(points, (32, 24, 24), 0.25), 0.14, 16
+
+
+def counted_workloads() -> Iterator[Workload]:
+    def contenders(make: Callable[[], Problem], select: str) -> Contenders:
+        problem = make()
+        ours = {"gpulab": partial(ball_query, *problem, select=select)}
+        return {**ours, "PhysicsNeMo": with_physicsnemo(*problem)} if select == "any" else ours
+
+    for select in ("any", "nearest"):
+        yield Workload(f"counted, small uniform, {select}", 2**14, partial(contenders, partial(uniform, 2**14), select))
+    for select in ("any", "nearest"):
+        yield Workload(f"counted, small {body_name()}, {select}", 32 * 24 * 24, partial(contenders, small_car, select))

@@ -51,16 +51,15 @@ def with_torchmd(
 
 @if_available
 def with_nvalchemi(
-    positions: torch.Tensor, cell: torch.Tensor | None, batch: torch.Tensor | None
+    positions: torch.Tensor, cell: torch.Tensor | None, batch: torch.Tensor | None, **options: object
 ) -> Callable[[], object]:
     search = importlib.import_module("nvalchemiops.torch.neighbors").neighbor_list
     periodic = (
         {} if cell is None else {"cell": cell[None], "pbc": torch.ones(1, 3, dtype=torch.bool, device=cell.device)}
     )
     systems = None if batch is None else batch.int()
-    return partial(
-        search, positions, CUTOFF, batch_idx=systems, return_neighbor_list=True, max_neighbors=128, **periodic
-    )
+    options |= {"batch_idx": systems, "return_neighbor_list": True, "max_neighbors": 128}
+    return partial(search, positions, CUTOFF, **periodic, **options)
 
 
 def tiled(structure: Structure, times: tuple[int, int, int]) -> Structure:
@@ -134,3 +133,16 @@ def workloads(device: torch.device, full: bool) -> Iterator[Workload]:
     for name, structure in ((protein, dhfr), (water, solvated)):
         yield Workload(f"40 steps with a skin, {name}", len(structure.numbers), partial(trajectory, structure), 5)
     yield Workload(f"inference, {protein}", len(dhfr.numbers), partial(inference, dhfr), 5)
+
+
+def counted_workloads() -> Iterator[Workload]:
+    name, protein = list(benchmark_molecules().items())[2]
+    positions, cell = protein.positions, 62.23 * torch.eye(3)  # the cube in which DHFR is solvated
+
+    def contenders() -> Contenders:
+        return {
+            "gpulab": partial(neighbor_list, positions, CUTOFF, cell=cell),
+            "nvalchemi (indices and shifts only)": with_nvalchemi(positions, cell, None, method="cell_list"),
+        }
+
+    yield Workload(f"counted, {name}, periodic", len(positions), contenders)

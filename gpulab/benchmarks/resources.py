@@ -16,7 +16,7 @@ from gpulab.layers.launch import kernel_for
 from gpulab.layers.layer_norm_triton import tile_for, triton_kernels
 from gpulab.workbook.display import Table
 
-ARCHITECTURES = (80, 90)
+ARCHITECTURES = (75, 80, 90)  # T4, A100, H100
 
 
 class Resources(NamedTuple):

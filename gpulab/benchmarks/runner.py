@@ -2,17 +2,20 @@
 
 import datetime
 import functools
-import importlib
-from collections.abc import Callable, Iterable
+import importlib.util
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
 
+from gpulab.benchmarks.gpu_work import count_gpu_work, gpu_work_table
 from gpulab.workbook.machine import describe
 from gpulab.workbook.memory import is_out_of_memory, memory_cap, release_memory
 from gpulab.workbook.results import Results, save_results
 from gpulab.workbook.timing import Contenders, Measurement, Timings, compare
+
+SEARCHES = ("ball_query", "neighbor_list")  # the benchmarks whose GPU work is also counted
 
 
 class Workload(NamedTuple):
@@ -57,7 +60,7 @@ def measure(workload: Workload, device: torch.device, repeats: int | None) -> li
 
 
 def run_benchmarks(
-    names: Iterable[str],
+    names: Sequence[str],
     device: torch.device,
     output: Path,
     *,
@@ -82,4 +85,12 @@ def run_benchmarks(
                 print(f"\n{Timings(measurements, results.machine['hardware'])}", flush=True)
                 release_memory()
                 torch.cuda.empty_cache()
+    for name in SEARCHES:
+        if name in names and importlib.util.find_spec("warp"):
+            for workload in importlib.import_module(f"gpulab.benchmarks.{name}").counted_workloads():
+                if only.lower() in workload.name.lower():
+                    results.counted += count_gpu_work(workload.name, workload.size, workload.build)
+                    save_results(results, output)
+    if results.counted:
+        print(f"\nCounted GPU work\n{gpu_work_table(results.counted)}")
     return results

@@ -15,10 +15,23 @@ FORMAT, VERSION = "gpulab-benchmark", 1
 
 
 @dataclasses.dataclass
+class CountedWork:
+    """What `lockstep` counted in one contender's Warp launches. `size` is the number of queries or atoms."""
+
+    name: str
+    workload: str
+    size: int
+    counts: dict[str, int] = dataclasses.field(default_factory=dict)
+    status: str = "ok"  # or "not available", "failed"
+    reason: str = ""
+
+
+@dataclasses.dataclass
 class Results:
     date: str
     machine: dict[str, Any]
     benchmarks: dict[str, list[Measurement]]
+    counted: list[CountedWork] = dataclasses.field(default_factory=list)
 
     def timings(self, benchmark: str) -> Timings:
         return Timings(self.benchmarks[benchmark], f"{self.machine['hardware']} ({self.date})")
@@ -54,7 +67,9 @@ def load_results(name: FileName) -> Results:
             raise ValueError("it was not written by `gpulab bench`")
         if stored["version"] <= VERSION:
             benchmarks = {key: list(map(parse_measurement, rows)) for key, rows in stored["benchmarks"].items()}
-            return Results(stored["date"], {"hardware": stored["machine"]["hardware"], **stored["machine"]}, benchmarks)
+            machine = {"hardware": stored["machine"]["hardware"], **stored["machine"]}
+            counted = [CountedWork(**entry) for entry in stored.get("counted", [])]
+            return Results(stored["date"], machine, benchmarks, counted)
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         cause = f"{error} is missing" if isinstance(error, KeyError) else error
         raise ValueError(f"{name} is damaged: {cause}") from error

@@ -52,6 +52,21 @@ def test_each_benchmark_runs(tmp_path, monkeypatch, capsys, device, name, only):
     assert main(["bench", name, "--output", str(output)]) == 1 and load_results(output) == results
 
 
+def test_counted_work_is_printed_and_saved_beside_the_peers(cuda_compiler, tmp_path, monkeypatch, capsys):
+    uniform = ball_query.uniform
+    monkeypatch.setattr(ball_query, "uniform", lambda size: uniform(64))
+    monkeypatch.setattr(ball_query, "small_car", lambda: uniform(32))
+    monkeypatch.setattr(ball_query, "with_physicsnemo", lambda *problem: "it is not installed")
+    assert main(["bench", "all", "--only", "counted", "--output", str(tmp_path / "out.json")]) == 0
+    results, printed = load_results(tmp_path / "out.json"), capsys.readouterr().out
+    ours = [work for work in results.counted if work.name == "gpulab"]
+    assert len(ours) == 5 and all(work.status == "ok" for work in ours) and not results.benchmarks
+    assert "Counted GPU work" in printed and "not available: it is not installed" in printed
+    protein = ours[-1]
+    assert f"{protein.counts['instructions'] / protein.size:,.0f}" in printed
+    assert protein.size == 2489 and protein.counts["store_sectors"] > 80_000 * 44 / 32  # at least its pairs' bytes
+
+
 def test_all_goes_on_past_failures_and_saves_as_it_goes(tmp_path, monkeypatch):
     def interrupt():
         raise KeyboardInterrupt
@@ -74,7 +89,7 @@ def test_version_1_and_every_recorded_file_open(tmp_path):
     (timings,) = recorded("ball_query", tmp_path)
     assert (timings["a"].median, timings["a"].peak_bytes, timings.hardware) == (2, 7, "a CPU (2026-12-25)")
     files = list((ROOT / "data/results").glob("*.json"))
-    assert files and all(load_results(path).benchmarks for path in files)
+    assert files and all(results.benchmarks or results.counted for results in map(load_results, files))
 
 
 @pytest.mark.parametrize(
