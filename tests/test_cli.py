@@ -5,12 +5,14 @@ import subprocess
 import sys
 import sysconfig
 import time
+import tomllib
 import urllib.request
 import venv
 from pathlib import Path
 
 import pytest
 import torch
+from packaging.requirements import Requirement
 
 from gpulab.cli import main
 from gpulab.doctor import warp_driver_advice
@@ -110,3 +112,10 @@ def test_the_first_lesson_runs_in_jupyterlab(tmp_path):
             assert page.locator("[data-mime-type='application/vnd.jupyter.stderr'], mjx-merror").count() == 0
         finally:
             server.terminate()
+
+
+def test_the_workbook_asks_for_nothing_newer_than_colab_has():
+    colab = {"torch": "2.11.0", "triton": "3.6.0", "ipywidgets": "7.7.1", "psutil": "5.9.5"}  # August 2026
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    needs = map(Requirement, project["dependencies"] + project["optional-dependencies"]["workbook"])
+    assert {need.name for need in needs if need.name in colab and colab[need.name] in need.specifier} == colab.keys()
