@@ -5,7 +5,7 @@ import pytest
 import gpulab
 import gpulab.models
 import gpulab.workbook
-from tests.helpers import ROOT
+from tests.helpers import ROOT, run_python
 
 
 @pytest.mark.parametrize("page", ["README.md", "docs/migrating.md", "docs/api.md"])
@@ -13,6 +13,14 @@ def test_snippets_run(page):
     snippets = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
     assert snippets
     exec("\n".join(snippets), {})
+
+
+def test_the_lockstep_page_runs_as_a_script(cuda_compiler, tmp_path):
+    """Warp reads a kernel's source from its file."""
+    page = (ROOT / "docs/lockstep.md").read_text()
+    (tmp_path / "example.py").write_text("\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)))
+    printed = run_python("import example", cwd=tmp_path)
+    assert [shown in printed for shown in re.findall(r"```text\n(.*?)```", page, re.DOTALL)] == [True]
 
 
 def test_the_reference_names_everything_public():
