@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 from collections.abc import Callable
+from traceback import walk_tb
 from types import TracebackType
 from typing import Any
 
@@ -15,7 +16,6 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from gpulab.workbook.checks import as_array, check_close
 from gpulab.workbook.display import note
-from gpulab.workbook.lockstep.ptx import UnknownInstruction
 from gpulab.workbook.lockstep.run import lockstep, obstacle
 from gpulab.workbook.machine import pick_device
 
@@ -70,11 +70,17 @@ def check_exercise(answer: Answer) -> None:
         except AssertionError as error:
             raise AssertionError(f"{name} is wrong on random input {seed + 1}: {error}") from None
         except Exception as error:
-            if isinstance(error, NotImplementedError) and not isinstance(error, UnknownInstruction):
+            if is_unsolved(error, answer):
                 print(f"{name}: not solved yet")
                 return
             raise error.with_traceback(from_the_answer_on(error.__traceback__, answer)) from None
     print(f"{name}: correct on 20 random inputs")
+
+
+def is_unsolved(error: Exception, answer: Answer) -> bool:
+    """Libraries raise NotImplementedError too, and theirs tells of a mistake."""
+    *_, (raised_in, _) = walk_tb(error.__traceback__)
+    return isinstance(error, NotImplementedError) and raised_in.f_globals.get("__name__") == answer.__module__
 
 
 def from_the_answer_on(traceback: TracebackType | None, answer: Answer) -> TracebackType | None:

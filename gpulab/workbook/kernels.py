@@ -3,9 +3,13 @@
 import contextlib
 import copy
 import itertools
+import math
+import re
+import reprlib
 import warnings
 import weakref
 from collections.abc import Sequence
+from numbers import Integral
 from typing import Any
 from unittest import mock
 
@@ -41,6 +45,8 @@ def drop_if_broken(kernel: Any, error: Exception) -> None:
     if str(error).startswith("Error while parsing function"):
         kernel.module._live_kernels.discard(kernel)
         kernel.module.mark_modified()
+    if found := re.search(r"mutating a constant (\w+)", str(error)):
+        error.add_note(f"Give `{found[1]}` a type where you first set it, as in `{found[1]} = int(0)`.")
 
 
 def as_warp_array(tensor: torch.Tensor, declared: Any, name: str) -> Any:
@@ -70,13 +76,33 @@ def as_warp_array(tensor: torch.Tensor, declared: Any, name: str) -> Any:
     return array
 
 
+def shape_of(threads: int | Sequence[int]) -> tuple[int, ...]:
+    shape = tuple(threads) if isinstance(threads, Sequence) else (threads,)
+    if not all(isinstance(length, Integral) for length in shape):
+        raise TypeError(f"threads, the second argument, must be an int or a tuple of ints, got {reprlib.repr(threads)}")
+    return shape
+
+
+def doubt_about(kernel: Any, shape: tuple[int, ...], block_dim: int | None) -> str | None:
+    """Warp runs these launches without complaint, and they are seldom what was meant."""
+    indices = kernel.adj.kernel_dim
+    if re.search(r"\btile_(load|store)\(", kernel.adj.source) and (not block_dim or math.prod(shape) % block_dim):
+        return (
+            f"{kernel.key} loads or stores tiles, which takes whole blocks of threads. "
+            "For one block to each tile, pass threads=(tiles, 64) and block_dim=64."
+        )
+    if len(shape) != indices and shape[indices:] != (block_dim,):
+        return f"{kernel.key} takes a {indices}-D index from wp.tid(), but threads is {len(shape)}-D: {shape}."
+    return None
+
+
 def launch_on_tensors(kernel: Any, threads: int | Sequence[int], args: Sequence[Any], block_dim: int | None) -> None:
     import warp as wp
 
     wp.init()
     if not isinstance(kernel, wp.Kernel):
         raise TypeError(f"kernel must be a function with @wp.kernel above it, got {kernel!r}")
-    declared = kernel.adj.args
+    shape, declared = shape_of(threads), kernel.adj.args
     if len(args) != len(declared):
         names = ", ".join(arg.label for arg in declared)
         raise TypeError(f"{kernel.key} takes {len(declared)} arguments ({names}), got {len(args)}")
@@ -90,10 +116,13 @@ def launch_on_tensors(kernel: Any, threads: int | Sequence[int], args: Sequence[
     built = kept_with(kernel)
     if "twin" not in built:
         built["twin"] = on_its_own(kernel)
+        kernel.adj.get_references()  # which also reads how many indices it takes from wp.tid()
+    if doubt := doubt_about(kernel, shape, block_dim):
+        warnings.warn(doubt, stacklevel=3)
     stream = wp.stream_from_torch(device) if device.type == "cuda" else None
     # Left to itself, Warp gives the CPU blocks of one thread, and a tile kernel another result.
     with mock.patch.object(wp.config, "enable_cpu_blocks", True) if block_dim else contextlib.nullcontext():
-        wp.launch(built["twin"], threads, inputs, device=str(device), stream=stream, block_dim=block_dim)
+        wp.launch(built["twin"], shape, inputs, device=str(device), stream=stream, block_dim=block_dim)
 
 
 def run_kernel(kernel: Any, threads: int | Sequence[int], *args: Any, block_dim: int | None = None) -> None:

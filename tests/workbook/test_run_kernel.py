@@ -2,6 +2,7 @@
 
 import re
 import warnings
+from typing import Any
 
 import nbclient
 import nbformat
@@ -67,6 +68,39 @@ def test_blocks_mean_the_same_on_every_build(every_build):
     assert sums.tolist() == [sum(range(32)), sum(range(32, 64))]
 
 
+@wp.kernel
+def sum_rows(values: wp.array2d[float], sums: wp.array[float]):
+    row = wp.tid()
+    wp.tile_store(sums, wp.tile_sum(wp.tile_load(values[row], shape=100)), row)
+
+
+@wp.kernel
+def fill_grid(grid: wp.array2d[Any]):
+    row, column = wp.tid()
+    grid[row, column] = grid.dtype(1)
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_a_doubtful_launch_is_told_and_a_right_one_is_not():
+    values, sums = torch.zeros(3, 100), torch.zeros(3)
+    wb.run_kernel(fill_grid, values.shape, values)
+    wb.run_kernel(sum_rows, (3, 64), values, sums, block_dim=64)
+    assert sums.tolist() == [100, 100, 100]
+    for block_dim in (None, 64):
+        with pytest.raises(UserWarning, match="whole blocks"):
+            wb.run_kernel(sum_rows, 3, values, sums, block_dim=block_dim)
+    with pytest.raises(UserWarning, match="2-D index.*threads is 1-D"):
+        wb.run_kernel(fill_grid, 3, values)
+    with pytest.raises(UserWarning, match="1-D index.*threads is 2-D"):
+        wb.run_kernel(scaled_x, P.shape, P, 2, OUT)
+
+
+@pytest.mark.parametrize("args", [(P, 2, OUT), (8 / 2, P, 2, OUT)])
+def test_a_missing_or_fractional_thread_count_is_named(args):
+    with pytest.raises(TypeError, match="threads, the second argument"):
+        wb.run_kernel(scaled_x, *args)
+
+
 def test_without_a_cuda_compiler_an_exercise_is_still_checked(monkeypatch, capsys):
     def count_in_balls(points, queries, radius):
         return ((queries[:, None] - points).square().sum(2) <= radius**2).sum(1)
@@ -109,6 +143,7 @@ CELLS = {
     "int64": SOLUTION.replace("dtype=torch.int32", "dtype=torch.int64"),
     "endless": SOLUTION.replace("for p in range(points.shape[0]):", "p = int(0)\n    while count < 9:"),
     "constant": SOLUTION.replace("count = int(0)", "count = 0"),
+    "called": SOLUTION.replace("run_kernel(count_all, len(queries), ", "count_all("),
     "other kernels": ADD,
     "solution": SOLUTION,
     "moved overrun": "# two\n# lines\n" + SOLUTION.replace("count_all, len(queries)", "count_all, len(points)"),
@@ -133,7 +168,8 @@ def shown(cuda_compiler):
         ("moved overrun", "line 8 of its cell: if"),
         ("int64", "`counts`.*torch.int32, got a tensor of torch.int64"),
         ("endless", "still in a loop.*\n.*while count < 9"),
-        ("constant", "count \\+= 1\n.*mutating a constant"),
+        ("constant", "count \\+= 1\n.*mutating a constant.*\n.*`count = int\\(0\\)`"),
+        ("called", "use wp.launch"),
     ],
 )
 def test_a_mistake_gets_a_short_message(shown, cell, message):

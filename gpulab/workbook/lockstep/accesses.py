@@ -46,6 +46,12 @@ def refuse(lanes: Lanes, thread: int, access: Access, fault: str) -> str:
     return f"{wave.launch.name}: {wave.name_of(thread)} {access.verb} {fault}\n    {line.label}: {line.text}"
 
 
+def about_rows(region: Region) -> str:
+    """We see only an address, and two pairs of indices can give the same one."""
+    note = f"\nCheck the column too: one past the end of a row of {region.name} counts as a place in the next row."
+    return note if len(region.shape) > 1 else ""
+
+
 def check_bounds(lanes: Lanes, part: Part, offsets: np.ndarray, width: int, access: Access) -> None:
     region, threads = part[0], lanes.threads[part[1]]
     if (wrong := region.outside(offsets, width)).any():
@@ -54,7 +60,7 @@ def check_bounds(lanes: Lanes, part: Part, offsets: np.ndarray, width: int, acce
         fault = f"{region.describe(offset)}, out of bounds: {region.name} has {size}"
         if region is lanes.wave.memory.regions[0]:
             fault = describe_stray(region.base + offset, lanes.wave.launch.null_arrays)
-        raise IndexError(refuse(lanes, threads[wrong.argmax()], access, fault))
+        raise IndexError(refuse(lanes, threads[wrong.argmax()], access, fault) + about_rows(region))
     if np.bitwise_or.reduce(offsets) % width:
         first = (offsets % width).argmax()
         fault = f"{width} bytes at {region.describe(int(offsets[first]))}, whose address is not a multiple of {width}"
@@ -86,7 +92,7 @@ def check_race(lanes: Lanes, part: Part, offsets: np.ndarray, width: int, access
         raise RuntimeError(
             f"{refuse(lanes, threads[race.position], access, fault)}{other_line}\n"
             "On a GPU either may come first. Give each thread a place of its own, use an atomic such as "
-            "wp.atomic_add, or put a barrier between the two."
+            f"wp.atomic_add, or put a barrier between the two.{about_rows(region)}"
         )
 
 

@@ -8,7 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch, Rectangle
 
-from gpulab.workbook.lockstep.counts import KernelRecord, Load
+from gpulab.workbook.lockstep.counts import MOST_MOMENTS, KernelRecord, Load
 from gpulab.workbook.lockstep.memory import SECTOR
 from gpulab.workbook.plots import COLORS, literal, set_caption
 
@@ -17,6 +17,8 @@ OTHER_LINES, UNUSED = "#999999", "#DDDDDD"
 
 def draw_lanes(axes: Axes, record: KernelRecord, steps: slice) -> None:
     """A column for each instruction, in the color of its line of Python."""
+    if not isinstance(steps, slice):
+        raise TypeError(f"steps must be a slice, such as slice(100, 300), got {steps!r}")
     everything = [moment for moment in record.moments for _ in range(moment.instructions)]
     numbers = range(len(everything))[steps]
     if not numbers:
@@ -30,7 +32,8 @@ def draw_lanes(axes: Axes, record: KernelRecord, steps: slice) -> None:
         image[moment.lanes, column] = plt.matplotlib.colors.to_rgb(colors.get(moment.line, OTHER_LINES))
     axes.imshow(image, aspect="auto", interpolation="nearest", extent=(numbers[0], numbers[-1] + 1, 31.5, -0.5))
     axes.hlines(np.arange(31) + 0.5, numbers[0], numbers[-1] + 1, color="white", linewidth=0.6)
-    axes.set(xlabel="step (instructions issued)", title="Lanes at work (white: idle)")
+    at_least = "at least " if len(record.moments) >= MOST_MOMENTS else ""
+    axes.set(xlabel=f"step (of {at_least}{len(everything):,} instructions issued)", title="Lanes at work (white: idle)")
     legend = {f"{line.short_label}  {textwrap.shorten(line.text, 70)}": color for line, color in colors.items()}
     legend |= {"other lines": OTHER_LINES} if len(set(lines)) > len(colors) else {}
     handles = [Patch(color=color, label=literal(label)) for label, color in legend.items()]

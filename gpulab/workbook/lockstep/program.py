@@ -19,6 +19,7 @@ from gpulab.workbook.lockstep.threads import Lanes
 
 # The assembler that turns PTX into machine code removes most of these.
 FREE = re.compile(r"mov\.|cvta\.|(ld|st)\.param\.")
+ACCESS_EFFORT = 20  # a checked access takes the interpreter about as long as so many other instructions
 
 
 def arithmetic_step(instruction: Instruction, operands: Operands) -> Step | None:
@@ -115,6 +116,7 @@ class Block:
     steps: list[Step] = field(default_factory=list)
     costs: collections.Counter[SourceLine] = field(default_factory=collections.Counter)  # instructions by line
     results: set[str] = field(default_factory=set)  # registers that it writes and other blocks read
+    effort: int = 1  # what running it adds towards `max_steps`
     is_ready: Read | None = None  # if it starts with threads waiting for each other
     condition: Read | None = None
 
@@ -150,6 +152,7 @@ class Program:
                 block.condition = operands.reader(stretch.condition, "pred")
             if not FREE.match(instruction.opcode):
                 block.costs[instruction.line] += 1
+            block.effort += ACCESS_EFFORT if ACCESS.fullmatch(instruction.opcode) else 1
             self.long_lived |= operands.read - block.results
             block.results |= operands.written
         return block

@@ -82,7 +82,7 @@ class Scheduler:
         if record.watching and (watched := record.watched(lanes.threads + self.wave.first_thread)).any():
             record.moments += [Moment(line, lanes.threads[watched] % WARP, cost) for line, cost in block.costs.items()]
         # More threads make a step slower here, and an endless loop should end as soon.
-        self.steps += max(1, len(block.steps)) * (1 + len(lanes.threads) // 2048)
+        self.steps += block.effort * (1 + len(lanes.threads) // 2048)
         self.last_run[number] = self.steps
         if self.steps > self.max_steps:
             raise RuntimeError(self.describe_endless_loop())
@@ -105,7 +105,8 @@ class Scheduler:
         return (
             f"{self.wave.launch.name}: {self.wave.name_of(self.lanes.threads[0])} is still in a loop after "
             f"{self.max_steps:,} steps\n    {line.label}: {line.text}\n"
-            "If the loop is long but not endless, use a smaller input, or a larger max_steps."
+            "Check that its body changes what its condition tests. "
+            "If it is long but not endless, use a smaller input, or lockstep(max_steps=...)."
         )
 
 
