@@ -13,8 +13,12 @@ from gpulab.workbook.timing import Contenders
 def count_gpu_work(workload: str, size: int, build: Callable[[], Contenders]) -> list[CountedWork]:
     if reason := obstacle():
         return [CountedWork("gpulab", workload, size, status="not available", reason=reason)]
+    try:
+        contenders = build()
+    except Exception as error:
+        return [CountedWork("inputs", workload, size, status="failed", reason=f"{type(error).__name__}: {error}")]
     rows = []
-    for name, function in build().items():
+    for name, function in contenders.items():
         rows.append(row := CountedWork(name, workload, size))
         if isinstance(function, str):
             row.status, row.reason = "not available", function

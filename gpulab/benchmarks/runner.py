@@ -68,6 +68,7 @@ def run_benchmarks(
     only: str = "",
     repeats: int | None = None,
 ) -> Results:
+    names = list(names)
     results = Results(datetime.date.today().isoformat(), describe(device), {})
     for name in names:
         try:

@@ -22,14 +22,14 @@ from gpulab.workbook.machine import pick_device
 Answer = Callable[..., Any]
 CHECKERS: dict[str, Callable[[Answer, "Draw"], None]] = {}
 KERNEL_EXERCISES = {"count_in_balls"}  # checked in lockstep, where a race or an overrun is a message and no crash
-MAX_STEPS = 300_000  # many times what a solution takes, and about a second of an endless loop
+MAX_STEPS = 1_000_000  # several times what a solution takes, and a few seconds of an endless loop
 
 
 class Draw:
     """Seeded random inputs."""
 
-    def __init__(self, seed: int, device: torch.device) -> None:
-        self.random, self.device = np.random.default_rng(seed), device
+    def __init__(self, seed: int, device: torch.device | None = None) -> None:
+        self.random, self.device = np.random.default_rng(seed), device or pick_device()
 
     def size(self, *choices: int) -> int:
         return int(self.random.choice(choices))

@@ -40,13 +40,20 @@ def on_its_own(kernel: Any, **options: Any) -> Any:
     return twin
 
 
-def drop_if_broken(kernel: Any, error: Exception) -> None:
-    """Take a kernel that does not compile out of its module, or `wp.launch` would fail on all the others there."""
-    if str(error).startswith("Error while parsing function"):
+def after_failure(kernel: Any, error: Exception) -> Exception:
+    """The error to show, without its frames. A kernel that does not compile is taken out of its module, or
+    `wp.launch` would fail on all the others there."""
+    import warp as wp
+
+    message = str(error.args[0]) if error.args else ""
+    if message.startswith("Error while parsing function"):
         kernel.module._live_kernels.discard(kernel)
-        kernel.module.mark_modified()
-    if found := re.search(r"mutating a constant (\w+)", str(error)):
-        error.add_note(f"Give `{found[1]}` a type where you first set it, as in `{found[1]} = int(0)`.")
+        kernel.module.mark_modified()  # which also forgets the failed build
+        if isinstance(error, KeyError):  # an unknown name, and a KeyError would print its line breaks as \n
+            return wp.WarpCodegenError(message)
+        if found := re.search(r"mutating a constant (\w+)", message):
+            error.add_note(f"Give `{found[1]}` a type where you first set it, as in `{found[1]} = int(0)`.")
+    return error.with_traceback(None)
 
 
 def as_warp_array(tensor: torch.Tensor, declared: Any, name: str) -> Any:
@@ -108,7 +115,10 @@ def launch_on_tensors(kernel: Any, threads: int | Sequence[int], args: Sequence[
         raise TypeError(f"{kernel.key} takes {len(declared)} arguments ({names}), got {len(args)}")
     devices = {arg.device for arg in args if isinstance(arg, torch.Tensor)}
     if len(devices) != 1:
-        raise ValueError(f"{kernel.key} needs tensors, all on one device, got {sorted(map(str, devices))}")
+        raise ValueError(
+            f"{kernel.key} needs tensors, all on one device, got {sorted(map(str, devices))}. "
+            "Make each result on its input's device, as in torch.zeros(n, device=points.device)"
+        )
     device, inputs = devices.pop(), list(args)
     for number, arg in enumerate(declared):
         if isinstance(args[number], torch.Tensor):
@@ -131,5 +141,4 @@ def run_kernel(kernel: Any, threads: int | Sequence[int], *args: Any, block_dim:
     try:
         launch_on_tensors(kernel, threads, args, block_dim)
     except Exception as error:  # the message names the kernel and its line, and Warp's frames would bury it
-        drop_if_broken(kernel, error)
-        raise error.with_traceback(None) from None
+        raise after_failure(kernel, error) from None

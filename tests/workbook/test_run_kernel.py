@@ -134,6 +134,11 @@ values = torch.zeros(1)
 run_kernel(add, 1, values)
 wp.launch(add, 1, [wp.from_torch(values)], device="cpu")
 print(values.item())"""
+TYPO = """@wp.kernel
+def fill(values: wp.array[float]):
+    values[wp.tid()] = FILLING
+filled = torch.zeros(1)
+run_kernel(fill, 1, filled)"""
 CELLS = {
     "start": "import torch, warp as wp\nfrom gpulab.workbook import run_kernel, start\n"
     "from gpulab.workbook.exercises import check_exercise\nstart()",
@@ -144,7 +149,9 @@ CELLS = {
     "endless": SOLUTION.replace("for p in range(points.shape[0]):", "p = int(0)\n    while count < 9:"),
     "constant": SOLUTION.replace("count = int(0)", "count = 0"),
     "called": SOLUTION.replace("run_kernel(count_all, len(queries), ", "count_all("),
+    "typo": TYPO,
     "other kernels": ADD,
+    "typo mended": "FILLING = 7.0\nrun_kernel(fill, 1, filled)\nprint(filled.item())",
     "solution": SOLUTION,
     "moved overrun": "# two\n# lines\n" + SOLUTION.replace("count_all, len(queries)", "count_all, len(points)"),
     "new function": "@wp.func\ndef step():\n    return 10.0\nrun_kernel(add, 1, values)\nprint(values.item())",
@@ -170,6 +177,7 @@ def shown(cuda_compiler):
         ("endless", "still in a loop.*\n.*while count < 9"),
         ("constant", "count \\+= 1\n.*mutating a constant.*\n.*`count = int\\(0\\)`"),
         ("called", "use wp.launch"),
+        ("typo", "= FILLING\n.*undefined symbol: FILLING"),
     ],
 )
 def test_a_mistake_gets_a_short_message(shown, cell, message):
@@ -179,3 +187,4 @@ def test_a_mistake_gets_a_short_message(shown, cell, message):
 def test_the_notebook_lives_on(shown):
     assert shown["atomic"] == shown["solution"] == "count_in_balls: correct on 20 random inputs\n"
     assert (shown["other kernels"], shown["new function"]) == ("2.0\n", "12.0\n")
+    assert shown["typo mended"] == "7.0\n"

@@ -175,7 +175,8 @@ def turns(index: np.ndarray) -> list[np.ndarray]:
 
 def atomic(instruction: Instruction, operands: Operands, space: str | None, kind: str, update: str) -> Step:
     """Threads that update one place take turns, lowest first. A GPU promises no order."""
-    result, address, *inputs = ["_"] * instruction.opcode.startswith("red") + instruction.operands
+    has_result = not instruction.opcode.startswith("red")
+    result, address, *inputs = instruction.operands if has_result else ["_", *instruction.operands]
     read_address, access = operands.address_reader(address, space), Access("atomically updates", instruction.line)
     readers, combine = [operands.reader(operand, kind) for operand in inputs], ATOMICS[update]
     write = operands.writer(result, "b16" if kind == "bf16" else kind)
@@ -189,6 +190,7 @@ def atomic(instruction: Instruction, operands: Operands, space: str | None, kind
         for memory, index, chosen in reach(lanes, read_address(lanes), dtype, 1, access):
             positions = np.arange(len(old))[chosen]
             for turn in turns(index):
+                lanes.wave.steps += 1
                 places, whose = index[turn], positions[turn]
                 old[whose] = memory[places]
                 memory[places] = updated(memory[places], *(value[whose] for value in values))

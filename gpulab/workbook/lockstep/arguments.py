@@ -33,7 +33,7 @@ def array_region(name: str, pointer: int, array: Argument, base: int) -> Region:
     itemsize = wp.types.type_size_in_bytes(array.declared.dtype)
     reaches = [(length - 1) * stride for length, stride in zip(shape, strides, strict=True)] if all(shape) else []
     low = pointer + sum(reach for reach in reaches if reach < 0)
-    high = pointer + sum(reach for reach in reaches if reach > 0) + itemsize * all(shape)
+    high = pointer + sum(reach for reach in reaches if reach > 0) + (itemsize if all(shape) else 0)
     first = low - low % SECTOR
     data = bytes_at(first, -(-(high - first) // SECTOR) * SECTOR)
     region = Region(name, "global", base, data, low - first, high - first, shape=shape, strides=strides)

@@ -52,5 +52,6 @@ def program_for(kernel: wp.Kernel, block_dim: int, backward: bool) -> Program:
         entry = f"{twin.get_mangled_name()}_cuda_kernel_{'backward' if backward else 'forward'}"
         listing = Reader(ptx, notes[f"{entry}_smem_bytes"]).read_kernel(entry)
         assign_lines(listing.instructions, python_files(ptx), SourceLine(kernel.adj.filename, kernel.adj.fun_lineno))
-        programs[key] = Program(kernel.key.split("__locals__")[-1] + " (backward)" * backward, listing)
+        name = kernel.key.split("__locals__")[-1]
+        programs[key] = Program(f"{name} (backward)" if backward else name, listing)
     return programs[key]

@@ -14,13 +14,14 @@ from warp._src import context
 
 from gpulab.layers.device import LOCKSTEP_MARK
 from gpulab.workbook.display import muted_stderr
-from gpulab.workbook.kernels import drop_if_broken
+from gpulab.workbook.kernels import after_failure
 from gpulab.workbook.lockstep.arguments import Argument
 from gpulab.workbook.lockstep.build import ARCHITECTURE, program_for
 from gpulab.workbook.lockstep.program import Program
 from gpulab.workbook.lockstep.threads import Grid
 
 DEFAULT_BLOCK_DIM, MAX_BLOCK_DIM = 256, 1024  # on CUDA
+TAKEN = threading.RLock()  # patches must be undone in reverse order, so a second Python thread waits for the first
 
 
 class Unbuilt:
@@ -73,17 +74,17 @@ def launches_going_to(run: Callable[[Program, Grid, list[Argument]], None]) -> I
         try:
             with one_at_a_time:
                 program = program_for(kernel, grid.block_dim, backward)
-                if not isinstance(hooks, Unbuilt) and any(block.is_ready for block in program.blocks):
+                if not isinstance(hooks, Unbuilt) and any(passage.is_ready for passage in program.passages):
                     raise ValueError(
                         f"{program.name}'s threads work together, and a launch that was recorded for the CPU "
                         "has forgotten its block_dim. Record it inside lockstep."
                     )
                 run(program, grid, list(map(Argument, names, types, params)))
         except Exception as error:  # the message names the kernel's line, and our frames would bury it
-            drop_if_broken(kernel, error)
-            raise error.with_traceback(None) from None
+            raise after_failure(kernel, error) from None
 
     with (
+        TAKEN,
         mock.patch.multiple(context, invoke=invoke, invoke_cpu_blocks=invoke),
         mock.patch.object(context, "_resolve_launch_block_dim", block_dim_on_cuda),
         mock.patch.object(wp.Module, "load", load_nothing),

@@ -53,7 +53,7 @@ def draw_sectors(axes: Axes, load: Load) -> None:
     for lane, start in zip(load.lanes, starts, strict=True):
         axes.add_patch(Rectangle((start, lane - 0.4), load.width / SECTOR, 0.8, color="black", linewidth=0.8))
     used = len(np.unique(load.addresses)) * load.width / (SECTOR * len(sectors))
-    plural = "s" * (len(sectors) > 1)
+    plural = "s" if len(sectors) > 1 else ""
     axes.set_title(f"One load from {literal(load.array)}:\n{len(sectors)} sector{plural}, {used:.0%} of the bytes used")
     axes.set(xlim=(0.5, len(sectors) + 0.5), xlabel=f"sector of {SECTOR} bytes, in order of address")
     axes.xaxis.set_major_locator(plt.MaxNLocator(8, integer=True, min_n_ticks=1))
@@ -68,9 +68,8 @@ def draw_warp(kernel: str, record: KernelRecord, array: str | None, steps: slice
     if array is not None and not loads:
         arrays = sorted({load.array for load in record.loads})
         raise ValueError(f"array must be one that this warp loaded from, {arrays}, got {array!r}")
-    figure, panels = plt.subplots(
-        1, 1 + bool(loads), figsize=(10.5, 5.6), width_ratios=[2, 1][: 1 + bool(loads)], layout="constrained"
-    )
+    widths = [2, 1] if loads else [1]
+    figure, panels = plt.subplots(1, len(widths), figsize=(10.5, 5.6), width_ratios=widths, layout="constrained")
     draw_lanes(figure.axes[0], record, steps)
     if loads:
         draw_sectors(panels[1], max(loads, key=lambda load: len(sectors_of(load))))

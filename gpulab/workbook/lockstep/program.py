@@ -13,7 +13,7 @@ from gpulab.workbook.lockstep.flow import JUMPS, Stretch, in_lockstep_order, wai
 from gpulab.workbook.lockstep.memory import SHARED_WINDOW
 from gpulab.workbook.lockstep.operands import CARRY, Operands, Read, Step, bits_of, parts_of
 from gpulab.workbook.lockstep.printing import print_step
-from gpulab.workbook.lockstep.ptx import Instruction, Listing, UnknownInstruction
+from gpulab.workbook.lockstep.ptx import Instruction, Listing
 from gpulab.workbook.lockstep.source_lines import SourceLine
 from gpulab.workbook.lockstep.threads import Lanes
 
@@ -109,13 +109,13 @@ def step_for(instruction: Instruction, operands: Operands) -> Step:
 
 
 @dataclass
-class Block:
+class Passage:
     """A stretch of code that is ready to run."""
 
     stretch: Stretch
     steps: list[Step] = field(default_factory=list)
     costs: collections.Counter[SourceLine] = field(default_factory=collections.Counter)  # instructions by line
-    results: set[str] = field(default_factory=set)  # registers that it writes and other blocks read
+    results: set[str] = field(default_factory=set)  # registers that it writes and other passages read
     effort: int = 1  # what running it adds towards `max_steps`
     is_ready: Read | None = None  # if it starts with threads waiting for each other
     condition: Read | None = None
@@ -124,35 +124,35 @@ class Block:
 class Program:
     def __init__(self, name: str, listing: Listing) -> None:
         self.name, self.listing, self.operands = name, listing, Operands(listing)
-        self.long_lived: set[str] = set()  # registers that a block reads before it writes them
-        self.blocks = [self.prepare(stretch) for stretch in in_lockstep_order(listing.instructions)]
-        for block in self.blocks:
-            block.results &= self.long_lived
+        self.long_lived: set[str] = set()  # registers that a passage reads before it writes them
+        self.passages = [self.prepare(stretch) for stretch in in_lockstep_order(listing.instructions)]
+        for passage in self.passages:
+            passage.results &= self.long_lived
         self.register_types = {name: bits_of(kind) for name, kind in self.operands.types.items()}
         # Races in shared memory are tracked in pieces of this many bytes. A store that names no space may go there.
         accesses = filter(None, (ACCESS.fullmatch(instruction.opcode) for instruction in listing.instructions))
         stored = [found["kind"] for found in accesses if found["action"] == "st" and found["space"] in ("shared", None)]
         self.narrowest_shared_store = min([4, *(bits_of(kind).itemsize for kind in stored)])
 
-    def prepare(self, stretch: Stretch) -> Block:
-        block, operands = Block(stretch), self.operands
+    def prepare(self, stretch: Stretch) -> Passage:
+        passage, operands = Passage(stretch), self.operands
         for instruction in stretch.instructions:
             operands.read, operands.written = set(), set()
             try:
-                block.steps.append(step_for(instruction, operands))
+                passage.steps.append(step_for(instruction, operands))
             except NotImplementedError as error:
                 unknown = f"{instruction.opcode} {error}".strip()
-                raise UnknownInstruction(
+                raise NotImplementedError(
                     f"{self.name}: lockstep does not know the PTX instruction `{unknown}`\n"
                     f"    {instruction.line.label}: {instruction.line.text}"
                 ) from None
             if waits_for_others(instruction):
-                block.is_ready = readiness(instruction, operands)
+                passage.is_ready = readiness(instruction, operands)
             if instruction.opcode in JUMPS and stretch.condition:
-                block.condition = operands.reader(stretch.condition, "pred")
+                passage.condition = operands.reader(stretch.condition, "pred")
             if not FREE.match(instruction.opcode):
-                block.costs[instruction.line] += 1
-            block.effort += ACCESS_EFFORT if ACCESS.fullmatch(instruction.opcode) else 1
-            self.long_lived |= operands.read - block.results
-            block.results |= operands.written
-        return block
+                passage.costs[instruction.line] += 1
+            passage.effort += ACCESS_EFFORT if ACCESS.fullmatch(instruction.opcode) else 1
+            self.long_lived |= operands.read - passage.results
+            passage.results |= operands.written
+        return passage

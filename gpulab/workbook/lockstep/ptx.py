@@ -22,10 +22,6 @@ INSTRUCTION = re.compile(r"(?:@(?P<guard>\S+)\s+)?(?P<opcode>[\w.:]+)\s*(?P<oper
 Scope = list["str | Scope"]  # the statements between two braces
 
 
-class UnknownInstruction(NotImplementedError):
-    """The PTX holds something that lockstep cannot run."""
-
-
 @dataclass
 class Instruction:
     opcode: str  # such as "ld.global.f32"; "label" marks a place that a branch can name

@@ -44,7 +44,9 @@ class Run:
 
     def table(self) -> Table:
         """The counts by kernel."""
-        rows = [*self.kernels.items(), *[("total", self.total)] * (len(self._records) != 1)]
+        rows = list(self.kernels.items())
+        if len(rows) != 1:
+            rows.append(("total", self.total))
         return Table(["kernel", "launches", *COLUMNS], [[name, c.launches, *cells(c)] for name, c in rows], CAPTION)
 
     def lines(self, kernel: str) -> Table:

@@ -1,4 +1,4 @@
-"""Run a launch. The threads that are at the earliest block of code run it together, whatever their warp.
+"""Run a launch. The threads that are at the earliest passage of code run it together, whatever their warp.
 
 Each warp thereby goes through the same steps as it would alone, and one NumPy call serves them all.
 """
@@ -20,31 +20,40 @@ from gpulab.workbook.lockstep.threads import WARP, WAVE_WARPS, Grid, Lanes, Laun
 
 class Scheduler:
     def __init__(self, program: Program, wave: Wave, max_steps: int) -> None:
-        self.blocks, self.wave, self.max_steps = program.blocks, wave, max_steps
+        self.passages, self.wave, self.max_steps = program.passages, wave, max_steps
         self.lanes = Lanes(wave, np.flatnonzero(wave.alive))
-        self.waiting = collections.defaultdict(list, {0: [self.lanes.threads]})  # groups of threads by their next block
-        self.steps = 0
-        self.last_run = [0] * len(self.blocks)
-        self.warps_through, self.threads_through = [0] * len(self.blocks), [0] * len(self.blocks)
+        self.waiting = collections.defaultdict(
+            list, {0: [self.lanes.threads]}
+        )  # groups of threads by their next passage
+        self.last_run = [0] * len(self.passages)
+        self.warps_through, self.threads_through = [0] * len(self.passages), [0] * len(self.passages)
 
     def run(self) -> None:
+        try:
+            self.run_to_the_end()
+        finally:
+            self.bill_the_lines()
+
+    def run_to_the_end(self) -> None:
         while self.waiting:
             number = self.choose()
-            block, lanes = self.blocks[number], self.lanes
-            for step in block.steps:
+            passage, lanes = self.passages[number], self.lanes
+            for step in passage.steps:
                 step(lanes)
-            lanes.unsaved |= block.results
+            lanes.unsaved |= passage.results
             self.count(number)
-            taken = lanes.each(block.condition(lanes)) if block.condition else None
+            taken = lanes.each(passage.condition(lanes)) if passage.condition else None
             if taken is None or taken.all():
-                self.send(lanes.threads, block.stretch.if_true)
+                self.send(lanes.threads, passage.stretch.if_true)
             elif not taken.any():
-                self.send(lanes.threads, block.stretch.otherwise)
+                self.send(lanes.threads, passage.stretch.otherwise)
             else:
-                self.send(lanes.threads[taken], block.stretch.if_true)
-                self.send(lanes.threads[~taken], block.stretch.otherwise)
-        for block, warps, threads in zip(self.blocks, self.warps_through, self.threads_through, strict=True):
-            for line, instructions in block.costs.items() if warps else ():
+                self.send(lanes.threads[taken], passage.stretch.if_true)
+                self.send(lanes.threads[~taken], passage.stretch.otherwise)
+
+    def bill_the_lines(self) -> None:
+        for passage, warps, threads in zip(self.passages, self.warps_through, self.threads_through, strict=True):
+            for line, instructions in passage.costs.items() if warps else ():
                 counts = self.wave.launch.record.lines[line]
                 counts.instructions += instructions * warps
                 counts.lane_instructions += instructions * threads
@@ -61,12 +70,12 @@ class Scheduler:
             self.lanes = Lanes(self.wave, threads)
 
     def choose(self) -> int:
-        """The earliest block at which some threads can go on. They become `self.lanes`."""
+        """The earliest passage at which some threads can go on. They become `self.lanes`."""
         for number in sorted(self.waiting):
             groups = self.waiting.pop(number)
             threads = groups[0] if len(groups) == 1 else np.sort(np.concatenate(groups))
             self.switch_to(threads)
-            is_ready = self.blocks[number].is_ready
+            is_ready = self.passages[number].is_ready
             if is_ready is None or (ready := is_ready(self.lanes)).all():
                 return number
             self.waiting[number].append(threads[~ready])
@@ -76,19 +85,21 @@ class Scheduler:
         raise RuntimeError(self.describe_deadlock())
 
     def count(self, number: int) -> None:
-        block, lanes, record = self.blocks[number], self.lanes, self.wave.launch.record
+        passage, lanes, record = self.passages[number], self.lanes, self.wave.launch.record
         self.warps_through[number] += lanes.warp_count
         self.threads_through[number] += len(lanes.threads)
         if record.watching and (watched := record.watched(lanes.threads + self.wave.first_thread)).any():
-            record.moments += [Moment(line, lanes.threads[watched] % WARP, cost) for line, cost in block.costs.items()]
+            record.moments += [
+                Moment(line, lanes.threads[watched] % WARP, cost) for line, cost in passage.costs.items()
+            ]
         # More threads make a step slower here, and an endless loop should end as soon.
-        self.steps += block.effort * (1 + len(lanes.threads) // 2048)
-        self.last_run[number] = self.steps
-        if self.steps > self.max_steps:
+        self.wave.steps += passage.effort * (1 + len(lanes.threads) // 2048)
+        self.last_run[number] = self.wave.steps
+        if self.wave.steps > self.max_steps:
             raise RuntimeError(self.describe_endless_loop())
 
     def describe_deadlock(self) -> str:
-        lines = {number: self.blocks[number].stretch.instructions[0].line for number in sorted(self.waiting)}
+        lines = {number: self.passages[number].stretch.instructions[0].line for number in sorted(self.waiting)}
         places = [
             f"\n    {self.wave.name_of(self.waiting[number][0][0])} at {line.label}: {line.text}"
             for number, line in lines.items()
@@ -101,7 +112,7 @@ class Scheduler:
     def describe_endless_loop(self) -> str:
         """Of the code that has run lately, the last is the outermost loop's way back."""
         lately = [number for number, step in enumerate(self.last_run) if step > self.max_steps // 2]
-        line = [instruction.line for number in lately for instruction in self.blocks[number].stretch.instructions][-1]
+        line = [instruction.line for number in lately for instruction in self.passages[number].stretch.instructions][-1]
         return (
             f"{self.wave.launch.name}: {self.wave.name_of(self.lanes.threads[0])} is still in a loop after "
             f"{self.max_steps:,} steps\n    {line.label}: {line.text}\n"

@@ -67,6 +67,7 @@ class Wave:
         self.first_thread = blocks.start * grid.padded_block
         self.registers = special_registers(grid, np.arange(self.first_thread, blocks.stop * grid.padded_block))
         self.alive = self.registers["%tid.x"] < grid.block_dim
+        self.steps = 0  # the interpreter's effort so far, which `max_steps` limits
 
     def register(self, name: str) -> np.ndarray:
         """Made on first use: most registers never outlive a few instructions."""

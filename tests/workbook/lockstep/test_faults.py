@@ -202,6 +202,19 @@ def test_an_endless_loop_names_its_line(steps, loop):
     assert "still in a loop after 50,000 steps" in message and line_of(loops, loop) in message
 
 
+@wp.kernel
+def crowd(counts: wp.array[int]):
+    while counts.shape[0] > 0:
+        wp.atomic_add(counts, 0, 1)
+
+
+def test_each_turn_at_an_atomic_is_a_step_and_a_failed_launch_is_counted():
+    counts = ints(0)
+    with wb.lockstep(max_steps=50_000) as run, pytest.raises(RuntimeError, match="still in a loop"):
+        wb.run_kernel(crowd, 700, counts)
+    assert 700 <= counts.item() == run.total.atomics <= 60_000 and run.total.instructions > 0
+
+
 @wp.func_native('asm volatile("nanosleep.u32 5;");')
 def nap(): ...
 
