@@ -22,9 +22,8 @@ class Scheduler:
     def __init__(self, program: Program, wave: Wave, max_steps: int) -> None:
         self.passages, self.wave, self.max_steps = program.passages, wave, max_steps
         self.lanes = Lanes(wave, np.flatnonzero(wave.alive))
-        self.waiting = collections.defaultdict(
-            list, {0: [self.lanes.threads]}
-        )  # groups of threads by their next passage
+        # Groups of threads, by the passage that they run next.
+        self.waiting = collections.defaultdict(list, {0: [self.lanes.threads]})
         self.last_run = [0] * len(self.passages)
         self.warps_through, self.threads_through = [0] * len(self.passages), [0] * len(self.passages)
 
@@ -89,9 +88,8 @@ class Scheduler:
         self.warps_through[number] += lanes.warp_count
         self.threads_through[number] += len(lanes.threads)
         if record.watching and (watched := record.watched(lanes.threads + self.wave.first_thread)).any():
-            record.moments += [
-                Moment(line, lanes.threads[watched] % WARP, cost) for line, cost in passage.costs.items()
-            ]
+            at_work = lanes.threads[watched] % WARP
+            record.moments += [Moment(line, at_work, cost) for line, cost in passage.costs.items()]
         # More threads make a step slower here, and an endless loop should end as soon.
         self.wave.steps += passage.effort * (1 + len(lanes.threads) // 2048)
         self.last_run[number] = self.wave.steps
