@@ -1,5 +1,6 @@
 """Output that differs from run to run. It is shown as HTML, which nbval is told not to compare."""
 
+import abc
 import contextlib
 import html
 import inspect
@@ -33,6 +34,19 @@ class Table:
         body = "".join(row("td", cells) for cells in self.rows)
         table = f'<table style="margin-left:0"><thead>{row("th", self.header)}</thead><tbody>{body}</tbody></table>'
         return f'<div class="mathjax_ignore">{table}<small>{html.escape(self.caption)}</small></div>'
+
+
+class ShownAsTable(abc.ABC):
+    """A result that prints, and shows in a notebook, as its `table()`."""
+
+    @abc.abstractmethod
+    def table(self) -> Table: ...
+
+    def __str__(self) -> str:
+        return str(self.table())
+
+    def _repr_html_(self) -> str:
+        return self.table()._repr_html_()
 
 
 def notebook_shell() -> Any:

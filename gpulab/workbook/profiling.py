@@ -13,7 +13,7 @@ from unittest import mock
 import torch
 from torch.profiler import ProfilerActivity, profile, record_function
 
-from gpulab.workbook.display import Table, format_seconds, muted_stderr
+from gpulab.workbook.display import ShownAsTable, Table, format_seconds, muted_stderr
 from gpulab.workbook.machine import Device, hardware, synchronize
 
 WAITS, COPIES, PYTHON, REST = "host waits", "copies", "Python and other libraries", "the rest"
@@ -24,7 +24,7 @@ READS_BACK = ("aten::_local_scalar_dense", "aten::nonzero", "aten::equal", "aten
 
 
 @dataclass(repr=False)
-class Breakdown:
+class Breakdown(ShownAsTable):
     host: dict[str, float]  # seconds by group, largest first
     device: dict[str, float]  # the same for the GPU's own timeline; empty on the CPU
     reads_back: int
@@ -47,12 +47,6 @@ class Breakdown:
 
     def __repr__(self) -> str:
         return "<breakdown>"
-
-    def __str__(self) -> str:
-        return str(self.table())
-
-    def _repr_html_(self) -> str:
-        return self.table()._repr_html_()
 
 
 def largest(seconds: Mapping[str, float], count: int) -> dict[str, float]:

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from tqdm import tqdm
 
-from gpulab.workbook.display import Table, format_bytes, format_seconds
+from gpulab.workbook.display import ShownAsTable, Table, format_bytes, format_seconds
 from gpulab.workbook.machine import Device, hardware, synchronize
 from gpulab.workbook.memory import is_out_of_memory, memory_cap, peak_memory
 
@@ -39,7 +39,7 @@ class Measurement:
 
 
 @dataclass(repr=False)
-class Timings:
+class Timings(ShownAsTable):
     """Measurements from one machine. `timings[name]` is the last one with that name."""
 
     measurements: list[Measurement]
@@ -74,12 +74,6 @@ class Timings:
 
     def __repr__(self) -> str:
         return "<timings>"
-
-    def __str__(self) -> str:
-        return str(self.table())
-
-    def _repr_html_(self) -> str:
-        return self.table()._repr_html_()
 
 
 def time_once(function: Callable[[], object], device: Device = "cpu") -> float:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from matplotlib.figure import Figure
 
-from gpulab.workbook.display import Table
+from gpulab.workbook.display import ShownAsTable, Table
 from gpulab.workbook.lockstep.counts import Counts, KernelRecord, total_of
 from gpulab.workbook.lockstep.picture import draw_warp
 
@@ -28,7 +28,7 @@ def cells(counts: Counts) -> list[str]:
     return [f"{value:.0%}" if isinstance(value, float) else f"{value:,}" for value in values]
 
 
-class Run:
+class Run(ShownAsTable):
     """What `lockstep` has counted so far."""
 
     def __init__(self, watch: int) -> None:
@@ -67,12 +67,6 @@ class Run:
 
     def __repr__(self) -> str:
         return "<counts>"
-
-    def __str__(self) -> str:
-        return str(self.table())
-
-    def _repr_html_(self) -> str:
-        return self.table()._repr_html_()
 
 
 def obstacle() -> str | None:
