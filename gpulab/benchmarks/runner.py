@@ -3,7 +3,7 @@
 import datetime
 import functools
 import importlib.util
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -60,7 +60,7 @@ def measure(workload: Workload, device: torch.device, repeats: int | None) -> li
 
 
 def run_benchmarks(
-    names: Sequence[str],
+    names: Iterable[str],
     device: torch.device,
     output: Path,
     *,
@@ -68,7 +68,7 @@ def run_benchmarks(
     only: str = "",
     repeats: int | None = None,
 ) -> Results:
-    names = list(names)
+    names = list(names)  # gone through twice
     results = Results(datetime.date.today().isoformat(), describe(device), {})
     for name in names:
         try:
