@@ -2,11 +2,21 @@
 
 from gpulab.layers.layer_norm import LayerNorm, replace_layer_norms
 
-__all__ = ["BallQuery", "LayerNorm", "NeighborList", "ball_pairs", "ball_query", "neighbor_list", "replace_layer_norms"]
+__all__ = [
+    "BallQuery",
+    "LayerNorm",
+    "NeighborList",
+    "PointIndex",
+    "ball_pairs",
+    "ball_query",
+    "neighbor_list",
+    "replace_layer_norms",
+]
 
 try:
     from gpulab.layers.ball_query import BallQuery, ball_pairs, ball_query
     from gpulab.layers.neighbor_list import NeighborList, neighbor_list
+    from gpulab.layers.point_index import PointIndex
 except ModuleNotFoundError as error:
     if error.name != "warp":
         raise

@@ -8,21 +8,30 @@ import tokenize
 
 from gpulab.bundle import BUNDLE, PACKAGE
 
+SEARCH = ("search/cpu", "search/launch", "search/checks", "search/packs", "search/tally", "search/cells")
+BALL_QUERY = ("search/tree", "balls", "ball_cells", "ball_nearest", "point_index", "ball_ops", "ball_query")
+NEIGHBOR_LIST = ("lattice", "neighbor_pairs", "neighbor_cells", "neighbor_op", "neighbor_skin", "neighbor_list")
 LAYERS = {
-    "ball_query": ("device", "launch", "checks", "tree", "ball_kernels", "ball_query"),
-    "neighbor_list": ("device", "launch", "checks", "tree", "lattice", "neighbor_kernels", "neighbor_list"),
+    "ball_query": SEARCH + BALL_QUERY,
+    "neighbor_list": SEARCH + NEIGHBOR_LIST,
     "layer_norm": ("layer_norm_triton", "layer_norm"),
 }
 
 
-def defined_names(module: ast.Module) -> set[str]:
-    names = {node.name for node in module.body if isinstance(node, (ast.FunctionDef, ast.ClassDef))}
-    targets = [target for node in module.body if isinstance(node, ast.Assign) for target in node.targets]
-    return names | {node.id for target in targets for node in ast.walk(target) if isinstance(node, ast.Name)}
+def defined_names(statements: list[ast.stmt]) -> set[str]:
+    names = set()
+    for node in statements:
+        if isinstance(node, (ast.FunctionDef, ast.ClassDef)):
+            names.add(node.name)
+        elif isinstance(node, (ast.Assign, ast.AnnAssign, ast.For)):
+            for target in node.targets if isinstance(node, ast.Assign) else [node.target]:
+                names |= {part.id for part in ast.walk(target) if isinstance(part, ast.Name)}
+            names |= defined_names(getattr(node, "body", []))
+    return names
 
 
 def with_underscores(source: str, names: set[str]) -> str:
-    """Hide helpers, so that a notebook's own `launch` or `WIDTH` cannot break the layer."""
+    """Hide helpers, so that a notebook's own `launch` or `LANES` cannot break the layer."""
     lines, tokens = source.splitlines(keepends=True), list(tokenize.generate_tokens(io.StringIO(source).readline))
     for before, token in reversed(list(zip(tokens, tokens[1:], strict=False))):
         (row, start), end = token.start, token.end[1]
@@ -55,7 +64,7 @@ def export_layer(layer: str) -> str:
     for name in LAYERS[layer]:
         source = (PACKAGE / "layers" / f"{name}.py").read_text(encoding="utf-8")
         module, lines = ast.parse(source), source.splitlines(keepends=True)
-        helpers |= defined_names(module)
+        helpers |= defined_names(module.body)
         for node in reversed(module.body):
             if isinstance(node, (ast.Import, ast.ImportFrom)):
                 statements.append(node)

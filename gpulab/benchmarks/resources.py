@@ -5,15 +5,20 @@ import os
 import re
 import subprocess
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
 import warp as wp
 
-from gpulab.layers.launch import kernel_for
+from gpulab.layers.ball_cells import cell_kernels
+from gpulab.layers.ball_nearest import nearest_kernel
+from gpulab.layers.lattice import reduce_cells
 from gpulab.layers.layer_norm_triton import tile_for, triton_kernels
+from gpulab.layers.neighbor_cells import atom_kernels
+from gpulab.layers.neighbor_pairs import pair_kernels
+from gpulab.layers.search.tree import tree_kernels
 from gpulab.workbook.display import Table
 
 ARCHITECTURES = (75, 80, 90)  # T4, A100, H100
@@ -27,17 +32,11 @@ class Resources(NamedTuple):
     local_bytes: int  # stack and local memory, where spills go
 
 
-def warp_kernels() -> Iterator[Callable[..., None]]:
-    """Every function of the layers that `launch` can run."""
-    for path in sorted((Path(__file__).parents[1] / "layers").glob("*.py")):
-        module = importlib.import_module(f"gpulab.layers.{path.stem}")
-        for value in vars(module).values():
-            if (
-                hasattr(value, "__code__")
-                and value.__module__ == module.__name__
-                and value.__code__.co_varnames[:1] == ("first",)
-            ):
-                yield value
+def warp_kernels(dtype: torch.dtype) -> list[wp.Kernel]:
+    """Every kernel of the searches."""
+    groups = (define(dtype) for define in (cell_kernels, tree_kernels, pair_kernels, atom_kernels))
+    members = [reduce_cells, nearest_kernel(dtype), *(member for group in groups for member in vars(group).values())]
+    return [member for member in members if isinstance(member, wp.Kernel)]
 
 
 def read_cubin(path: Path) -> tuple[int, int]:
@@ -49,14 +48,12 @@ def read_cubin(path: Path) -> tuple[int, int]:
 
 def compile_warp(folder: Path) -> Iterator[Resources]:
     wp.config.log_level = wp.LOG_WARNING
-    for function in warp_kernels():
-        for dtype in ("float32", "float64"):
-            module = kernel_for(function, getattr(torch, dtype)).module
+    for dtype in ("float32", "float64"):
+        for kernel in warp_kernels(getattr(torch, dtype)):
+            module, module_dir = kernel.module, folder / kernel.module.name
             for architecture in ARCHITECTURES:
-                (cubin,) = wp.compile_aot_module(
-                    module, arch=architecture, module_dir=folder / module.name, use_ptx=False
-                )
-                yield Resources(function.__name__, dtype, architecture, *read_cubin(cubin))
+                (cubin,) = wp.compile_aot_module(module, arch=architecture, module_dir=module_dir, use_ptx=False)
+                yield Resources(kernel.__name__, dtype, architecture, *read_cubin(cubin))
 
 
 def compile_triton(folder: Path) -> Iterator[Resources]:

@@ -63,12 +63,12 @@ def labelled_warp_launches() -> Iterator[None]:
     if sys.modules.get("warp") is None:
         yield
         return
-    from gpulab.layers.launch import profiler_range
+    from gpulab.layers.search.launch import profiler_range
 
     launch = sys.modules["warp"].launch
 
     def labelled(kernel: Any, *args: Any, **kwargs: Any) -> Any:
-        with profiler_range(kernel.key):
+        with profiler_range(kernel):
             return launch(kernel, *args, **kwargs)
 
     with mock.patch("warp.launch", labelled):

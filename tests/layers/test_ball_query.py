@@ -7,7 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gpulab import BallQuery, ball_pairs, ball_query
-from gpulab.layers.ball_query import CACHED, ball_pairs_op, ball_query_op
+from gpulab.layers.ball_ops import ball_pairs_op, ball_query_op
+from gpulab.layers.balls import CACHED_POINTS
 from gpulab.workbook import check_ball_pairs, check_ball_query, read_points
 from gpulab.workbook.geometry import grid_around
 from tests.helpers import CLOUDS, assert_same, cloud, on_side_stream, rand, real_data, replayed
@@ -112,7 +113,7 @@ def test_a_tree_deep_enough_to_overflow_the_first_stack_word(device):
 
 
 def test_a_cloud_so_large_that_the_cpu_sorts_its_queries(device):
-    points, queries = rand(CACHED + 1, 3).to(device), rand(2000, 3, seed=1).to(device)
+    points, queries = rand(CACHED_POINTS + 1, 3).to(device), rand(2000, 3, seed=1).to(device)
     check_ball_query(ball_query(points, queries, 0.02, 8).indices, points, queries, 0.02)
     check_ball_pairs(ball_pairs(points, queries, 0.02), points, queries, 0.02)
 
@@ -211,8 +212,8 @@ def test_pairs_past_32_bits_are_refused_with_their_size(device):
 
 def test_the_ops_pass_opcheck(device):
     points, batch = rand(300, 3, device=device), torch.arange(300, device=device) % 2
-    torch.library.opcheck(ball_query_op, (points, points[:50], 0.2, 4, batch, batch[:50], True))
-    torch.library.opcheck(ball_pairs_op, (points, points[:50], 0.2, None, None))
+    torch.library.opcheck(ball_query_op, (points, batch, points[:50], batch[:50], 0.2, 4, "nearest"))
+    torch.library.opcheck(ball_pairs_op, (points, None, points[:50], None, 0.2))
 
 
 def test_compiles_as_one_graph(device):

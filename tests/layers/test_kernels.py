@@ -12,10 +12,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 import warp as wp
+from gpulab.layers.tree import curve_order, hilbert_key
 
 from gpulab import NeighborList, ball_pairs, ball_query, neighbor_list
 from gpulab.layers import launch
-from gpulab.layers.tree import curve_order, hilbert_key
 from gpulab.workbook import check_ball_query
 from gpulab.workbook.session import run_kernel
 from tests.helpers import ROOT, assert_same, rand, run_python

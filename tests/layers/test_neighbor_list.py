@@ -10,7 +10,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing._internal.two_tensor import TwoTensor
 
 from gpulab import NeighborList, neighbor_list
-from gpulab.layers.neighbor_list import neighbor_list_op
+from gpulab.layers.neighbor_op import neighbor_list_op
 from gpulab.workbook import check_neighbors, check_periodic_neighbors, read_structure
 from tests.helpers import assert_same, on_side_stream, rand, real_data, replayed
 
@@ -281,7 +281,15 @@ def test_the_op_passes_opcheck(device, max_pairs):
     positions, cells, batch = small_crystals(device)
     torch.library.opcheck(
         neighbor_list_op,
-        (positions.requires_grad_(), cells.requires_grad_(), None, 7, batch, 1.9, False, max_pairs, None, None, None),
+        (
+            positions.requires_grad_(),
+            cells.requires_grad_(),
+            torch.ones(2, 3, device=device).bool(),
+            batch,
+            1.9,
+            False,
+            max_pairs,
+        ),
     )
 
 

@@ -12,7 +12,7 @@ from unittest import mock
 import warp as wp
 from warp._src import context
 
-from gpulab.layers.device import LOCKSTEP_MARK
+from gpulab.layers.search.launch import LOCKSTEP_MARK
 from gpulab.workbook.display import muted_stderr
 from gpulab.workbook.kernels import after_failure
 from gpulab.workbook.lockstep.arguments import Argument

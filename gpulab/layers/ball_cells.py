@@ -1,0 +1,140 @@
+"""The ball query on a cell list, for a ball that keeps its size: `select="any"` and `ball_pairs`."""
+
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+import warp as wp
+
+from gpulab.layers.balls import Found, balls_struct
+from gpulab.layers.search.cells import (
+    CellList,
+    Scan,
+    fill_table,
+    next_pack,
+    size_cells,
+    sort_key,
+    sort_keys,
+    start_scan,
+)
+from gpulab.layers.search.launch import KERNEL_OPTIONS, launch, per_precision, set_fields
+from gpulab.layers.search.packs import (
+    LANES,
+    lanes_within,
+    load,
+    load_wide,
+    squared_distances,
+    store,
+    store_in_pack,
+    take_lane,
+)
+from gpulab.layers.search.tally import budget_of, charge, pairs_of
+
+Integers: Any = wp.array[wp.int64]
+
+
+@per_precision
+def cell_kernels(dtype: torch.dtype) -> SimpleNamespace:
+    real: Any = wp.dtype_from_torch(dtype)
+    vec3: Any = wp.types.vector(3, real)
+    Balls: Any = balls_struct(dtype)
+
+    @wp.struct
+    class Grid:
+        """Points in a cell list."""
+
+        cells_per_length: wp.float64
+        cells: CellList
+        packs: wp.array[wp.types.matrix((3, LANES), real)]
+        keys: wp.array[wp.int64]  # sorted
+
+    @wp.func
+    def system_in(grid: Grid, batch: Integers, row: int) -> wp.int64:
+        return load(batch, row) if grid.cells.batched else wp.int64(0)
+
+    @wp.kernel(module="unique", module_options=KERNEL_OPTIONS)
+    def key_points(first: int, grid: Grid, points: wp.array[vec3], batch: Integers, keys: Integers) -> None:
+        """A thread for each point or query: find its bucket."""
+        row = first + wp.tid()
+        keys[row] = sort_key(grid.cells, wp.vec3d(points[row]), grid.cells_per_length, system_in(grid, batch, row), row)
+
+    @wp.kernel(module="unique", module_options=KERNEL_OPTIONS)
+    def pack_points(first: int, grid: Grid, points: wp.array[vec3], batch: Integers) -> None:
+        """A thread for each slot: fetch its point."""
+        slot = first + wp.tid()
+        row = int(grid.keys[slot])
+        store_in_pack(grid.packs, slot, points[row])
+        if grid.cells.batched:
+            grid.cells.systems[slot // LANES][slot % LANES] = batch[row]
+
+    @wp.func
+    def scan_ball(grid: Grid, balls: Balls, row: int) -> Scan:
+        return start_scan(wp.vec3d(balls.centers[row]) * grid.cells_per_length, system_in(grid, balls.batch, row), True)
+
+    @wp.func
+    def hits_in(grid: Grid, scan: Scan, center: vec3, radius: real) -> int:
+        return scan.lanes & lanes_within(squared_distances(load_wide(grid.packs, scan.pack), center), radius * radius)
+
+    @wp.func
+    def take_point(grid: Grid, scan: Scan, hits: wp.ref[int]) -> wp.int64:
+        return wp.int64(int(load(grid.keys, LANES * scan.pack + take_lane(hits))))
+
+    @wp.kernel(module="unique", module_options=KERNEL_OPTIONS)
+    def find_any(first: int, grid: Grid, balls: Balls, out: Found) -> None:
+        """A thread for each ball: keep the first points found, and stop at one too many."""
+        row = int(balls.order[first + wp.tid()])
+        center, scan, indices = load(balls.centers, row), scan_ball(grid, balls, row), out.indices[row]
+        count, hits = int(0), int(0)
+        while hits == 0 and next_pack(grid.cells, scan):
+            hits = hits_in(grid, scan, center, balls.radius)
+            while hits != 0 and count < indices.shape[0]:
+                store(indices, count, take_point(grid, scan, hits))
+                count += 1
+        out.counts[row] = wp.int64(count)
+        out.truncated[row] = hits != 0
+        while count < indices.shape[0]:
+            store(indices, count, wp.int64(-1))
+            count += 1
+
+    @wp.kernel(module="unique", module_options=KERNEL_OPTIONS)
+    def count_all(first: int, grid: Grid, balls: Balls, tally: Integers) -> None:
+        """A thread for each ball: count its points."""
+        row = int(balls.order[first + wp.tid()])
+        center, scan, count = load(balls.centers, row), scan_ball(grid, balls, row), wp.int64(-1)
+        if budget_of(tally) >= 0:
+            count = wp.int64(0)
+            while next_pack(grid.cells, scan):
+                count += wp.int64(wp.bit_count(hits_in(grid, scan, center, balls.radius)))
+        tally[row] = count
+        charge(tally, count)
+
+    @wp.kernel(module="unique", module_options=KERNEL_OPTIONS)
+    def list_all(first: int, grid: Grid, balls: Balls, tally: Integers, queries: Integers, points: Integers) -> None:
+        """A thread for each ball: write its pairs."""
+        row = int(balls.order[first + wp.tid()])
+        center, scan = load(balls.centers, row), scan_ball(grid, balls, row)
+        pair, end = pairs_of(tally, row)
+        while pair < end and next_pack(grid.cells, scan):
+            hits = hits_in(grid, scan, center, balls.radius)
+            while hits != 0:
+                store(queries, pair, wp.int64(row))
+                store(points, pair, take_point(grid, scan, hits))
+                pair += 1
+
+    return SimpleNamespace(Grid=Grid, key=key_points, pack=pack_points, any=find_any, count=count_all, list=list_all)
+
+
+def sorted_keys(grid: Any, points: torch.Tensor, batch: torch.Tensor | None) -> torch.Tensor:
+    keys, kernel = points.new_empty(len(points), dtype=torch.int64), cell_kernels(points.dtype).key
+    launch(kernel, len(points), points.device, grid=grid, points=points, batch=batch, keys=keys)
+    return sort_keys(keys)
+
+
+def build_grid(points: torch.Tensor, batch: torch.Tensor | None, cell_width: float) -> Any:
+    kernels, packs = cell_kernels(points.dtype), points.new_empty(len(points) // LANES + 1, 3, LANES)
+    grid = set_fields(kernels.Grid(), cells_per_length=1 / cell_width, packs=packs)
+    size_cells(grid.cells, points, batched=batch is not None)
+    set_fields(grid, keys=sorted_keys(grid, points, batch))
+    fill_table(grid.cells, grid.keys.tensor)
+    launch(kernels.pack, len(points), points.device, grid=grid, points=points, batch=batch)
+    return grid

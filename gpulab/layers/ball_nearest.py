@@ -1,0 +1,240 @@
+"""The ball query on the tree, for `select="nearest"`: once a ball is full, it shrinks to its farthest point.
+
+While a thread searches, its row of the result holds keys: the leading bits of the squared distance, then the point's
+index. Positive floats sort like their bits, so comparing two keys as integers is "nearest, ties by index".
+"""
+
+from typing import Any
+
+import torch
+import warp as wp
+
+from gpulab.layers.balls import Found, balls_struct
+from gpulab.layers.search.launch import KERNEL_OPTIONS, per_precision
+from gpulab.layers.search.packs import (
+    LANES,
+    lanes_between,
+    lanes_within,
+    load,
+    load_wide,
+    squared_distances,
+    store,
+    take_lane,
+)
+from gpulab.layers.search.tree import first_row, tree_kernels
+
+NO_RANK = 2**31 - 1
+UNTESTED = 2**LANES
+Masks: Any = wp.types.vector(5, int)  # for levels 4 to 8
+
+
+@wp.struct
+class Walk:
+    """One thread's way through the upper levels of the tree."""
+
+    span: wp.vec2i  # the first and last slot of its system
+    level: int
+    box: int
+    todo: int  # a bit for each child of `box` still to visit
+    above: Masks  # the same for each of the boxes above it
+
+
+@wp.func
+def slots_before(systems: wp.array[wp.int64], system: wp.int64, or_within: bool) -> int:
+    low, count = int(0), systems.shape[0]
+    while count > 0:
+        middle = load(systems, low + (count >> 1))
+        low += wp.where(middle < system or (or_within and middle == system), count - (count >> 1), 0)
+        count >>= 1
+    return low
+
+
+@wp.func
+def children_in(span: wp.vec2i, level: int, box: int) -> int:
+    """A bit for each child of a box that overlaps the span."""
+    return lanes_between((span[0] >> (4 * level - 4)) - LANES * box, (span[1] >> (4 * level - 4)) - LANES * box + 1)
+
+
+@wp.func
+def gap(x: Any, low: Any, high: Any):
+    inside = wp.where(x < low, low, x)  # `wp.clamp` minds NaNs, which costs a CPU time
+    return wp.where(high < inside, high, inside) - x
+
+
+@per_precision
+def nearest_kernel(dtype: torch.dtype) -> wp.Kernel:
+    real: Any = wp.dtype_from_torch(dtype)
+    vec3: Any = wp.types.vector(3, real)
+    Squares: Any = wp.types.vector(LANES, real)
+    Tree: Any = tree_kernels(dtype).Tree
+    Balls: Any = balls_struct(dtype)
+    double = dtype == torch.float64
+
+    @wp.func
+    def leading_bits(square: real) -> int:
+        if wp.static(double):
+            return int(wp.cast(square, wp.int64) >> wp.int64(32))
+        else:
+            return wp.cast(square, wp.int32)
+
+    @wp.func
+    def just_beyond(key: wp.int64) -> real:
+        """A squared distance beyond which nothing can beat the key."""
+        if wp.static(double):
+            return wp.cast(key | wp.int64(0xFFFFFFFF), real)
+        else:
+            return wp.cast(int(key >> wp.int64(32)), real)
+
+    @wp.func
+    def farther(a: wp.int64, b: wp.int64, tree: Tree, center: vec3) -> bool:
+        if wp.static(double):  # a key holds only half of a float64, so what ties there is measured again
+            if (a ^ b) >> wp.int64(32) == 0:
+                difference = wp.length_sq(tree.points[int(a)] - center) - wp.length_sq(tree.points[int(b)] - center)
+                return difference > 0.0 or (difference == 0.0 and a > b)
+        return a > b
+
+    @wp.func
+    def sift_down(heap: wp.array[wp.int64], size: int, hole: int, key: wp.int64, tree: Tree, center: vec3):
+        """Put `key` at or below `hole` in a heap that has its farthest key on top."""
+        # It always runs to the bottom, swapping or not: no branch to mispredict, no diverging threads.
+        while hole < size >> 1:
+            left = 2 * hole + 1
+            left_key, right_key = load(heap, left), load(heap, wp.min(left + 1, size - 1))
+            go_right = farther(right_key, left_key, tree, center)
+            child_key = wp.where(go_right, right_key, left_key)
+            sinks = farther(child_key, key, tree, center)
+            store(heap, hole, wp.where(sinks, child_key, key))
+            key = wp.where(sinks, key, child_key)
+            hole = left + int(go_right)
+        store(heap, hole, key)
+
+    @wp.func
+    def heapify(heap: wp.array[wp.int64], size: int, tree: Tree, center: vec3):
+        for hole in range(size // 2 - 1, -1, -1):
+            sift_down(heap, size, hole, load(heap, hole), tree, center)
+
+    @wp.func
+    def child_distances(tree: Tree, level: int, box: int, center: vec3) -> Squares:
+        """Squared distances to the 16 boxes in a box. They round as the points' do, so never exceed them."""
+        row, squares = load_wide(tree.boxes, first_row(tree.order.shape[0], level - 1) + box), Squares()
+        for lane in range(LANES):
+            x = gap(center[0], row[0, lane], row[3, lane])
+            y = gap(center[1], row[1, lane], row[4, lane])
+            z = gap(center[2], row[2, lane], row[5, lane])
+            squares[lane] = x * x + y * y + z * z
+        return squares
+
+    @wp.func
+    def take_nearest(squares: Squares, mask: wp.ref[int]) -> int:
+        """Remove the nearest lane, or one that is near enough, from the mask, and return its number."""
+        best = int(NO_RANK)
+        for lane in range(LANES):
+            best = wp.min(best, wp.where(mask & (1 << lane) != 0, leading_bits(squares[lane]) & ~15 | lane, NO_RANK))
+        mask ^= 1 << (best & 15)
+        return best & 15
+
+    @wp.func
+    def next_twig(tree: Tree, walk: wp.ref[Walk], center: vec3, bound: real, nearest_first: bool) -> int:
+        """The next box of level 2, which holds 16 leaves, that reaches the ball. Or -1 if none is left."""
+        while walk.todo != 0 or wp.max(walk.above) != 0:
+            if walk.todo == 0:
+                walk.todo = walk.above[0]
+                walk.above = Masks(walk.above[1], walk.above[2], walk.above[3], walk.above[4], 0)
+                walk.level += 1
+                walk.box >>= 4
+                continue
+            child = int(0)
+            if nearest_first or walk.todo >= UNTESTED:
+                squares = child_distances(tree, walk.level, walk.box, center)
+                walk.todo &= lanes_within(squares, bound)
+                if walk.todo == 0:
+                    continue
+                child = take_nearest(squares, walk.todo) if nearest_first else take_lane(walk.todo)
+            else:
+                child = take_lane(walk.todo)
+            child += LANES * walk.box
+            if walk.level == 3:
+                return child
+            walk.above = Masks(walk.todo, walk.above[0], walk.above[1], walk.above[2], walk.above[3])
+            walk.level -= 1
+            walk.box = child
+            walk.todo = children_in(walk.span, walk.level, child) | UNTESTED
+        return -1
+
+    @wp.func
+    def key_of(tree: Tree, leaf: int, lane: int, center: vec3) -> wp.int64:
+        """The distance is computed again: picking it by a run-time lane would push all 16 out of CUDA's registers."""
+        pack = wp.array(ptr=tree.leaves.ptr, shape=(tree.leaves.shape[0], 3, LANES), dtype=real)
+        point = vec3(
+            pack[leaf & NO_RANK, 0, lane & 15], pack[leaf & NO_RANK, 1, lane & 15], pack[leaf & NO_RANK, 2, lane & 15]
+        )
+        return wp.int64(leading_bits(wp.length_sq(point - center))) << wp.int64(32) | load(
+            tree.order, LANES * leaf + lane
+        )
+
+    @wp.kernel(module="unique", module_options=KERNEL_OPTIONS)
+    def find_nearest(first: int, tree: Tree, balls: Balls, out: Found) -> None:
+        """A thread for each ball: visit the leaves that reach it, nearest first, and keep the nearest points."""
+        row = int(balls.order[first + wp.tid()])
+        center, bound, keys = load(balls.centers, row), balls.radius * balls.radius, out.indices[row]
+        count, farthest, is_heap, truncated = int(0), wp.int64(-1), bool(False), bool(False)
+        span = wp.vec2i(0, tree.order.shape[0] - 1)
+        if tree.batched:
+            span = wp.vec2i(
+                slots_before(tree.systems, balls.batch[row], False),
+                slots_before(tree.systems, balls.batch[row], True) - 1,
+            )
+        walk = Walk(span, 3, span[0] >> 12, 0, Masks())
+        twig = wp.where(span[0] <= span[1], span[0] >> 8, -1)
+        if twig >= 0 and twig != span[1] >> 8:
+            while walk.box != (span[1] >> 4) >> (4 * walk.level - 4):
+                walk.level += 1
+                walk.box >>= 4
+            walk.todo = children_in(span, walk.level, walk.box)
+            twig = next_twig(tree, walk, center, bound, True)
+        while twig >= 0:
+            leaf_squares = child_distances(tree, 2, twig, center)
+            leaves = children_in(span, 2, twig) & lanes_within(leaf_squares, bound)
+            while leaves != 0:
+                leaf = LANES * twig + (
+                    take_nearest(leaf_squares, leaves) if truncated or count == 0 else take_lane(leaves)
+                )
+                hits = children_in(span, 1, leaf) & lanes_within(
+                    squared_distances(load_wide(tree.leaves, leaf), center), bound
+                )
+                while hits != 0:
+                    key = key_of(tree, leaf, take_lane(hits), center)
+                    if count < keys.shape[0]:
+                        store(keys, count, key)
+                        farthest = wp.where(farther(key, farthest, tree, center), key, farthest)
+                        count += 1
+                        continue
+                    if farther(farthest, key, tree, center):
+                        if not is_heap:
+                            heapify(keys, count, tree, center)
+                        sift_down(keys, count, 0, key, tree, center)
+                        farthest, is_heap = load(keys, 0), True
+                    bound, truncated = wp.min(bound, just_beyond(farthest)), True
+                if truncated:
+                    leaves &= lanes_within(leaf_squares, bound)
+            twig = next_twig(tree, walk, center, bound, truncated or count == 0)
+
+        in_order = int(1)
+        while in_order < count and farther(load(keys, in_order), load(keys, in_order - 1), tree, center):
+            in_order += 1
+        if in_order < count:
+            if not is_heap:
+                heapify(keys, count, tree, center)
+            for done in range(count - 1):
+                last = count - 1 - done
+                key = load(keys, last)
+                store(keys, last, load(keys, 0))
+                sift_down(keys, last, 0, key, tree, center)
+        slot = int(0)
+        while slot < keys.shape[0]:
+            store(keys, slot, wp.where(slot < count, load(keys, slot) & wp.int64(NO_RANK), wp.int64(-1)))
+            slot += 1
+        out.counts[row] = wp.int64(count)
+        out.truncated[row] = truncated
+
+    return find_nearest

@@ -1,0 +1,103 @@
+"""The ball query as torch ops: which structure is searched, and the one host wait of a list of pairs."""
+
+from typing import Any
+
+import torch
+import warp as wp
+
+from gpulab.layers.ball_cells import cell_kernels, sorted_keys
+from gpulab.layers.ball_nearest import nearest_kernel
+from gpulab.layers.balls import Found, new_balls
+from gpulab.layers.point_index import built_once, grid_for, tree_for
+from gpulab.layers.search.checks import check_values
+from gpulab.layers.search.cpu import allocate
+from gpulab.layers.search.launch import OP_NAMESPACE, launch, on_cuda_path, set_fields
+from gpulab.layers.search.tally import mean_count, memory_limit, new_tally, pair_limit, read_total, too_many_pairs
+from gpulab.layers.search.tree import curve_order
+
+
+def check_clouds(points: torch.Tensor, points_batch: Any, queries: torch.Tensor, queries_batch: Any) -> None:
+    built_once(points, "checked", lambda: check_values("points", points, "points_batch", points_batch))
+    check_values("queries", queries, "queries_batch", queries_batch)
+
+
+def grid_and_balls(points: torch.Tensor, points_batch: Any, queries: torch.Tensor, batch: Any, radius: float) -> Any:
+    grid = grid_for(points, points_batch, radius)
+    return grid, new_balls(queries, batch, radius, len(points), lambda: sorted_keys(grid, queries, batch))
+
+
+@torch.library.custom_op(f"{OP_NAMESPACE}::ball_query", mutates_args=())
+def ball_query_op(
+    points: torch.Tensor,
+    points_batch: torch.Tensor | None,
+    queries: torch.Tensor,
+    queries_batch: torch.Tensor | None,
+    radius: float,
+    max_points: int,
+    select: str,
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    device, size = points.device, 8 * len(queries) * max_points
+    if size > memory_limit(device):
+        raise ValueError(
+            f"max_points={max_points:,} for {len(queries):,} queries needs {size / 1e9:,.1f} GB, "
+            f"over the limit of {memory_limit(device) / 1e9:,.1f} GB (half of the device's memory)"
+        )
+    if not on_cuda_path(device):
+        check_clouds(points, points_batch, queries, queries_batch)
+    indices, counts, truncated = empty_results(points, points_batch, queries, queries_batch, radius, max_points, select)
+    if len(points) == 0 or len(queries) == 0:
+        return indices.fill_(-1), counts.zero_(), truncated.zero_()
+    if select == "nearest":
+        kernel, structure = nearest_kernel(points.dtype), {"tree": tree_for(points, points_batch, max_points)}
+        balls = new_balls(queries, queries_batch, radius, len(points), lambda: curve_order(queries))
+    else:
+        grid, balls = grid_and_balls(points, points_batch, queries, queries_batch, radius)
+        kernel, structure = cell_kernels(points.dtype).any, {"grid": grid}
+    out = set_fields(Found(), indices=wp.from_torch(indices), counts=counts, truncated=truncated)
+    launch(kernel, len(queries), device, searching=True, **structure, balls=balls, out=out)
+    return indices, counts, truncated
+
+
+def empty_results(points: Any, _: Any, queries: torch.Tensor, *options: Any) -> tuple[torch.Tensor, ...]:
+    count, max_points = queries.shape[0], options[2]
+    layouts = ((count, max_points), torch.int64), ((count,), torch.int64), ((count,), torch.bool)
+    return tuple(allocate(shape, dtype, queries.device) for shape, dtype in layouts)
+
+
+ball_query_op.register_fake(empty_results)
+
+
+@torch.library.custom_op(f"{OP_NAMESPACE}::ball_pairs", mutates_args=())
+def ball_pairs_op(
+    points: torch.Tensor,
+    points_batch: torch.Tensor | None,
+    queries: torch.Tensor,
+    queries_batch: torch.Tensor | None,
+    radius: float,
+) -> torch.Tensor:
+    device, kernels, limit = points.device, cell_kernels(points.dtype), pair_limit(16, points.device)
+    if len(points) == 0 or len(queries) == 0:
+        check_clouds(points, points_batch, queries, queries_batch)
+        return points.new_empty(2, 0, dtype=torch.int64)
+    tally = new_tally(len(queries), limit, device)
+    if on_cuda_path(device):
+        for values in (points, points_batch, queries, queries_batch):
+            if values is not None:
+                tally[-1:].masked_fill_(~(values.isfinite() if values.is_floating_point() else values >= 0).all(), -1)
+    else:
+        check_clouds(points, points_batch, queries, queries_batch)
+    grid, balls = grid_and_balls(points, points_batch, queries, queries_batch, radius)
+    search = {"searching": True, "grid": grid, "balls": balls, "tally": tally}
+    launch(kernels.count, len(queries), device, **search)
+    tally[:-1].cumsum_(0)
+    if (total := read_total(tally, limit)) is None:
+        check_clouds(points, points_batch, queries, queries_batch)
+        raise too_many_pairs(f"radius={radius:g}", mean_count(tally) * len(queries), 16, device)
+    pairs = allocate((2, total), torch.int64, device)
+    launch(kernels.list, len(queries), device, **search, queries=pairs[0], points=pairs[1])
+    return pairs
+
+
+@ball_pairs_op.register_fake
+def ball_pairs_shape(points: torch.Tensor, *rest: Any) -> torch.Tensor:
+    return points.new_empty(2, torch.library.get_ctx().new_dynamic_size(), dtype=torch.int64)

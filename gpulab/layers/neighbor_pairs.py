@@ -1,0 +1,254 @@
+"""The neighbor list's kernels with a thread for each pair: test candidate pairs, and write the result."""
+
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+import torch
+import warp as wp
+
+from gpulab.layers.search.checks import MAX_ROWS, check_count
+from gpulab.layers.search.cpu import allocate
+from gpulab.layers.search.launch import KERNEL_OPTIONS, launch, on_cuda_path, per_precision, set_fields
+from gpulab.layers.search.packs import load, load_wide, store
+from gpulab.layers.search.tally import budget_of, give_up, new_tally, pair_limit, read_total
+
+SHIFTED = wp.int64(2**31)  # a record is two numbers, `a << 32 | b`, plus this bit if a shift is stored beside it
+
+
+class Call(NamedTuple):
+    positions: torch.Tensor  # (N, 3)
+    cell: torch.Tensor | None  # (3, 3) for all systems, or (B, 3, 3)
+    pbc: torch.Tensor | None  # (1, 3) or (B, 3)
+    batch: torch.Tensor | None  # (N,)
+    cutoff: float
+    half: bool
+    max_pairs: int | None
+
+
+@wp.struct
+class Records:
+    """A list of pairs, or of packs with hits. Most have no shift, and then cost only one store and one load."""
+
+    numbers: wp.array[wp.int64]
+    shifts: wp.array[wp.vec3i]
+
+
+@wp.struct
+class Candidates:
+    every_pair: bool  # of a small molecule. Otherwise the candidates are the records.
+    records: Records
+    picked: bool  # pair p of the result is candidate `picks[p]`. Otherwise it is candidate p.
+    picks: wp.array[wp.int64]
+
+
+@wp.func
+def write_record(records: Records, row: int, a: int, b: int, shift: wp.vec3i):
+    numbers = wp.int64(a) << wp.int64(32) | wp.int64(b)
+    if not is_zero(shift):
+        store(records.shifts, row, shift)
+        numbers |= SHIFTED
+    store(records.numbers, row, numbers)
+
+
+@wp.func
+def read_record(records: Records, row: int) -> tuple[int, int, wp.vec3i]:
+    numbers = load(records.numbers, row)
+    shift = load(records.shifts, row) if numbers & SHIFTED != 0 else wp.vec3i()
+    return int(numbers >> wp.int64(32)), int(numbers & ~SHIFTED), shift
+
+
+@wp.func
+def read_candidate(atoms: Any, candidates: Candidates, row: int) -> tuple[int, int, wp.vec3i]:
+    if candidates.every_pair:
+        return row // atoms.positions.shape[0], row % atoms.positions.shape[0], wp.vec3i()
+    i, j, shift = read_record(candidates.records, row)
+    return i, j, shift
+
+
+@wp.func
+def is_zero(shift: wp.vec3i) -> bool:
+    return (shift[0] | shift[1] | shift[2]) == 0
+
+
+@wp.func
+def xyz(padded: Any):
+    return wp.vector(padded[0], padded[1], padded[2])
+
+
+@wp.func
+def system_of(atoms: Any, i: int) -> wp.int64:
+    return load(atoms.batch, i) if atoms.batched else wp.int64(0)
+
+
+@wp.func
+def cell_of(atoms: Any, i: int) -> int:
+    return wp.clamp(int(atoms.batch[i]), 0, atoms.cells.shape[0] - 1) if atoms.cell_per_system else 0
+
+
+@wp.func
+def pair_vector(atoms: Any, i: int, j: int, shift: wp.vec3i):
+    """The one formula that decides a pair. It is exactly antisymmetric, so both directions agree."""
+    start, end = xyz(load_wide(atoms.positions, i)), xyz(load_wide(atoms.positions, j))
+    if is_zero(shift):
+        return end - start
+    # Two long vectors cancel here, which float32 cannot afford.
+    return type(start)(wp.vec3d(end) - wp.vec3d(start) + wp.vec3d(shift) * load(atoms.cells, cell_of(atoms, i)))
+
+
+@wp.func
+def is_listed(atoms: Any, i: int, j: int, shift: wp.vec3i) -> bool:
+    direction = j - i  # a half list keeps the positive direction. An atom's own images go by their shift.
+    for axis in range(3):
+        direction = wp.where(direction == 0, shift[axis], direction)
+    return (direction >= 0 or not atoms.half) and wp.length(pair_vector(atoms, i, j, shift)) < atoms.cutoff
+
+
+@wp.func
+def copy_atom(atoms: Any, i: int, position: Any):
+    atoms.positions[i] = wp.vector(position[0], position[1], position[2], position[2])
+    if atoms.may_wait and not (wp.isfinite(position) and system_of(atoms, i) >= 0):
+        give_up(atoms.tally)
+
+
+@wp.func
+def rows_used(atoms: Any, out: Any) -> int:
+    """How many pairs there are, or -1 if they do not fit."""
+    total = load(atoms.tally, atoms.tally.shape[0] - 2)
+    return wp.where(budget_of(atoms.tally) >= 0 and total <= out.i.shape[0], int(total), -1)
+
+
+@wp.func
+def write_pair(out: Any, row: int, i: int, j: int, shift: wp.vec3i, vector: Any):
+    store(out.i, row, wp.int64(i))
+    store(out.j, row, wp.int64(j))
+    store(out.shifts, row, shift)
+    store(out.vectors, row, vector)
+    store(out.distances, row, wp.length(vector))
+
+
+@per_precision
+def pair_kernels(dtype: torch.dtype) -> SimpleNamespace:
+    real: Any = wp.dtype_from_torch(dtype)
+    vec3: Any = wp.types.vector(3, real)
+
+    @wp.struct
+    class Atoms:
+        positions: wp.array[wp.types.vector(4, real)]  # padded, so that one wide load reads a position
+        cutoff: real
+        half: bool
+        batched: bool
+        batch: wp.array[wp.int64]
+        periodic: bool
+        cell_per_system: bool
+        cells: wp.array[wp.mat33d]  # with zeros for the rows of open axes
+        fixed_shape: bool
+        may_wait: bool  # for the count, and so may raise an error. Otherwise a NaN atom just has no neighbors.
+        tally: wp.array[wp.int64]
+
+    @wp.struct
+    class Pairs:
+        i: wp.array[wp.int64]
+        j: wp.array[wp.int64]
+        shifts: wp.array[wp.vec3i]
+        vectors: wp.array[vec3]
+        distances: wp.array[real]
+
+    @wp.kernel(module="unique", module_options=KERNEL_OPTIONS)
+    def copy_atoms(first: int, atoms: Atoms, given: wp.array[vec3], anchors: wp.array[vec3], leeway: real) -> None:
+        """A thread for each atom: pad its position. The candidates hold only while it stays near its anchor."""
+        i = first + wp.tid()
+        copy_atom(atoms, i, given[i])
+        if wp.length(given[i] - anchors[i]) > leeway:
+            give_up(atoms.tally)
+
+    @wp.kernel(module="unique", module_options=KERNEL_OPTIONS)
+    def test_pairs(first: int, atoms: Atoms, candidates: Candidates, keep: wp.array[bool]) -> None:
+        """A thread for each candidate: does it belong in the list?"""
+        row = first + wp.tid()
+        i, j, shift = read_candidate(atoms, candidates, row)
+        if candidates.every_pair:
+            store(keep, row, i != j and system_of(atoms, i) == system_of(atoms, j) and is_listed(atoms, i, j, shift))
+        else:
+            store(keep, row, wp.length(pair_vector(atoms, i, j, shift)) < atoms.cutoff)
+
+    @wp.kernel(module="unique", module_options=KERNEL_OPTIONS)
+    def write_pairs(first: int, atoms: Atoms, candidates: Candidates, out: Pairs) -> None:
+        """A thread for each pair, so that neighboring threads write neighboring rows of each output."""
+        row = first + wp.tid()
+        if not atoms.fixed_shape or row < rows_used(atoms, out):
+            i, j, shift = read_candidate(
+                atoms, candidates, int(load(candidates.picks, row)) if candidates.picked else row
+            )
+            write_pair(out, row, i, j, shift, pair_vector(atoms, i, j, shift))
+
+    @wp.kernel(module="unique", module_options=KERNEL_OPTIONS)
+    def pad_pairs(first: int, atoms: Atoms, out: Pairs) -> None:
+        """A thread for each row: mark it as unused, or as NaN if the pairs did not fit."""
+        row, used = first + wp.tid(), rows_used(atoms, out)
+        if row >= used:
+            write_pair(out, row, -1, -1, wp.vec3i(), vec3(real(wp.where(used < 0, wp.nan, 0.0))))
+            out.distances[row] = wp.where(used < 0, real(wp.nan), atoms.cutoff)
+
+    return SimpleNamespace(Atoms=Atoms, Pairs=Pairs, copy=copy_atoms, test=test_pairs, write=write_pairs, pad=pad_pairs)
+
+
+def pair_bytes(positions: torch.Tensor) -> int:
+    return 28 + 4 * positions.itemsize
+
+
+def fill_atoms(atoms: Any, call: Call, tally_rows: int) -> None:
+    positions, cell, pbc, batch, cutoff, half, max_pairs = call
+    limit = pair_limit(pair_bytes(positions), positions.device)
+    check_count("max_pairs", max_pairs or 0, 0, limit)
+    atoms.cutoff, atoms.half, atoms.fixed_shape = cutoff, half, max_pairs is not None
+    atoms.may_wait = max_pairs is None or not on_cuda_path(positions.device)
+    tally = new_tally(tally_rows, limit if atoms.may_wait else 2**62, positions.device)
+    set_fields(atoms, positions=positions.new_empty(len(positions), 4), tally=tally)
+    if batch is not None:
+        set_fields(atoms, batched=True, batch=batch, cell_per_system=cell is not None and cell.ndim == 3)
+    if cell is not None and pbc is not None:
+        set_fields(atoms, periodic=True, cells=cell.double().where(pbc[:, :, None], 0))
+
+
+def empty_outputs(size: Any, positions: torch.Tensor) -> list[torch.Tensor]:
+    real = positions.dtype
+    layouts = ((size, 3), real), ((size,), real), ((2, size), torch.int64), ((size, 3), torch.int32)
+    return [allocate(shape, dtype, positions.device) for shape, dtype in layouts]
+
+
+def new_pairs(call: Call, atoms: Any) -> tuple[Any, Any]:
+    """Make room for the pairs that were counted. Returns the outputs and their struct, or Nones if there is no room."""
+    positions, tally, kernels = call.positions, atoms.tally.tensor, pair_kernels(call.positions.dtype)
+    count = read_total(tally, pair_limit(pair_bytes(positions), positions.device)) if atoms.may_wait else 0
+    if count is None:
+        return None, None
+    vectors, distances, edge_index, shifts = outputs = empty_outputs(call.max_pairs or count, positions)
+    out = set_fields(
+        kernels.Pairs(), i=edge_index[0], j=edge_index[1], shifts=shifts, vectors=vectors, distances=distances
+    )
+    launch(kernels.pad, call.max_pairs or 0, positions.device, atoms=atoms, out=out)
+    return (*outputs, tally[-2].clone() if atoms.may_wait else tally[-2].where(tally[-1] >= 0, MAX_ROWS + 1)), out
+
+
+def filter_candidates(call: Call, atoms: Any, candidates: Candidates, count: int) -> Any:
+    """The outputs for those of `count` candidates that are pairs, or None if the budget was spent."""
+    kernels, device = pair_kernels(call.positions.dtype), call.positions.device
+    keep = allocate((count,), torch.bool, device)
+    launch(kernels.test, count, device, atoms=atoms, candidates=candidates, keep=keep)
+    # NumPy finds the kept ones twenty times as fast as torch does on a CPU.
+    picks = None if on_cuda_path(device) else torch.from_numpy(keep.numpy().nonzero()[0])
+    atoms.tally.tensor[:1].fill_(keep.sum() if picks is None else len(picks))
+    outputs, out = new_pairs(call, atoms)
+    if outputs:
+        set_fields(
+            candidates, picked=True, picks=keep.nonzero_static(size=out.i.size)[:, 0] if picks is None else picks
+        )
+        launch(kernels.write, out.i.size, device, atoms=atoms, candidates=candidates, out=out)
+    return outputs
+
+
+def anchored_atoms(call: Call, anchors: torch.Tensor, leeway: float) -> Any:
+    kernels, given = pair_kernels(call.positions.dtype), call.positions
+    fill_atoms(atoms := kernels.Atoms(), call, tally_rows=1)
+    launch(kernels.copy, len(given), given.device, atoms=atoms, given=given, anchors=anchors, leeway=leeway)
+    return atoms

@@ -1,0 +1,62 @@
+"""The skin: search to `cutoff + skin` once, and then only test those pairs while no atom has moved half the skin."""
+
+from typing import Any
+
+import torch
+
+from gpulab.layers.neighbor_op import neighbor_list_op, pair_gradients, save_pairs
+from gpulab.layers.neighbor_pairs import Call, Candidates, anchored_atoms, filter_candidates
+from gpulab.layers.search.launch import set_fields
+
+
+def holds_real_values(call: Call) -> bool:
+    """Whether the tensors' memory holds their values, in a call that nothing traces or transforms."""
+    if torch.compiler.is_compiling() or torch.jit.is_tracing():
+        return False
+    if torch._C._len_torch_dispatch_stack() or torch._C._are_functorch_transforms_active():
+        return False
+    tensors = (value for value in call if isinstance(value, torch.Tensor))
+    return all(type(t) in (torch.Tensor, torch.nn.Parameter) and not (t.is_meta or t.is_neg()) for t in tensors)
+
+
+def layout_of(call: Call) -> list[Any]:
+    return [(value.shape, value.dtype, value.device) if isinstance(value, torch.Tensor) else value for value in call]
+
+
+class Skin:
+    """The candidates, and the call for which they were found."""
+
+    def __init__(self, call: Call, thickness: float) -> None:
+        self.call = Call._make(value.clone() if isinstance(value, torch.Tensor) else value for value in call)
+        self.thickness = thickness
+        reach = (call.cutoff + thickness) * (1 + 1e-5)  # rounding must not eat into the skin
+        _, _, (i, j), self.shifts, _ = neighbor_list_op(*call._replace(cutoff=reach, max_pairs=None))
+        self.numbers = j.add(i, alpha=2**32).add_(0 if call.cell is None else 2**31)  # the records of `Records`
+
+    def filter(self, call: Call, thickness: float) -> Any:
+        """The outputs for `call`, or None if the candidates may be missing one of its pairs."""
+        if (layout_of(call), thickness) != (layout_of(self.call), self.thickness):
+            return None
+        atoms = anchored_atoms(call, self.call.positions, leeway=thickness / 2)
+        for now, then in ((call.cell, self.call.cell), (call.pbc, self.call.pbc), (call.batch, self.call.batch)):
+            if now is not None and then is not None:
+                atoms.tally.tensor[-1:].masked_fill_(now.ne(then).any(), -1)
+        candidates = Candidates()
+        set_fields(candidates.records, numbers=self.numbers, shifts=self.shifts)
+        return filter_candidates(call, atoms, candidates, len(self.numbers))
+
+
+class SearchWithSkin(torch.autograd.Function):
+    """Takes the op's arguments, and then the module that keeps the skin. The derivatives are the op's."""
+
+    @staticmethod
+    def forward(*arguments: Any) -> tuple[torch.Tensor, ...]:
+        call, layer = Call(*arguments[:-1]), arguments[-1]
+        if outputs := layer._candidates and layer._candidates.filter(call, layer.skin):
+            return outputs
+        layer._candidates = Skin(call, layer.skin)
+        layer.searches += 1
+        return layer._candidates.filter(call, layer.skin)
+
+    setup_context = staticmethod(save_pairs)
+    backward = staticmethod(pair_gradients)

@@ -1,0 +1,72 @@
+"""Points that are searched again and again keep the structures that were built for them."""
+
+import math
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
+
+import torch
+
+from gpulab.layers.ball_cells import build_grid
+from gpulab.layers.search.cells import CELL_MARGIN
+from gpulab.layers.search.checks import FLOATS, MAX_ROWS, check_batch, check_tensor, search_dtype
+from gpulab.layers.search.tree import build_tree, tree_order
+
+__all__ = ["PointIndex"]
+
+
+class Cloud(NamedTuple):
+    given: torch.Tensor  # (N, D) or (B, N, D)
+    rows: torch.Tensor  # the same as (N, 3) or (B * N, 3), in the search's precision
+    batch: torch.Tensor | None  # each row's system
+
+
+def parse_cloud(name: str, given: Any, batch_name: str, batch: Any) -> Cloud:
+    check_tensor(name, given, FLOATS)
+    if given.ndim not in (2, 3) or given.shape[-1] not in (2, 3):
+        raise ValueError(f"{name} must have shape (N, D) or (B, N, D) with D 2 or 3, got {tuple(given.shape)}")
+    rows = given.detach().flatten(0, -2).to(search_dtype(given.dtype))
+    if rows.shape[0] > MAX_ROWS:
+        raise ValueError(f"{name} has {len(rows):,} rows, over the limit of {MAX_ROWS:,}")
+    if given.ndim == 3:
+        if batch is not None:
+            raise ValueError(f"batch vectors need (N, D) {name}, but {batch_name} came with {tuple(given.shape)}")
+        batch = torch.arange(given.shape[0], device=given.device)[:, None].expand(given.shape[:2]).flatten()
+    elif batch is not None:
+        batch = check_batch(batch_name, batch, given)
+    return Cloud(given, torch.nn.functional.pad(rows, (0, 1)) if given.shape[-1] == 2 else rows, batch)
+
+
+class PointIndex:
+    """Stands in for `points` and `points_batch` in `ball_query`, `ball_pairs` and `BallQuery`, and builds nothing
+    twice. It keeps a copy, so a later change to `points` does not reach it."""
+
+    def __init__(self, points: torch.Tensor, batch: torch.Tensor | None = None) -> None:
+        parse_cloud("points", points, "batch", batch)
+        self._batch = None if batch is None else batch.clone()
+        self._cloud = parse_cloud("points", points.clone(), "batch", self._batch)
+        # A torch op takes only tensors, so the structures ride on one. That works in a compiled call too.
+        if not torch.compiler.is_compiling():
+            vars(self._cloud.rows)["kept_structures"] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return PointIndex, (self._cloud.given.detach(), self._batch)
+
+
+def built_once(points: torch.Tensor, key: Hashable, build: Callable[[], Any]) -> Any:
+    """`build()`, or what it gave before if the points are a `PointIndex`'s."""
+    kept = getattr(points, "kept_structures", {})
+    if key not in kept:
+        kept[key] = build()
+    return kept[key]
+
+
+def grid_for(points: torch.Tensor, batch: torch.Tensor | None, radius: float) -> Any:
+    """Widths are rounded up to 16 steps in each doubling, so a radius that keeps changing needs few grids."""
+    fraction, exponent = math.frexp(max(radius, 1e-150 if points.dtype == torch.float64 else 1e-18))
+    width = CELL_MARGIN * math.ldexp(math.ceil(32 * fraction) / 32, exponent)
+    return built_once(points, ("grid", width), lambda: build_grid(points, batch, width))
+
+
+def tree_for(points: torch.Tensor, batch: torch.Tensor | None, max_points: int) -> Any:
+    order = built_once(points, "order", lambda: tree_order(points, batch))
+    return built_once(points, ("tree", max_points), lambda: build_tree(points.detach(), batch, order, max_points + 1))

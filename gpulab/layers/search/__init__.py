@@ -1,0 +1,1 @@
+"""What the ball query and the neighbor list share."""
