@@ -84,7 +84,7 @@ def cell_kernels(dtype: torch.dtype) -> SimpleNamespace:
         """A thread for each ball: keep the first points found, and stop at one too many."""
         row = int(balls.order[first + wp.tid()])
         center, scan, indices = load(balls.centers, row), scan_ball(grid, balls, row), out.indices[row]
-        count, hits = int(0), int(0)
+        count, hits = wp.int32(0), wp.int32(0)
         while hits == 0 and next_pack(grid.cells, scan):
             hits = hits_in(grid, scan, center, balls.radius)
             while hits != 0 and count < indices.shape[0]:

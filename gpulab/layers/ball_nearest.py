@@ -23,8 +23,8 @@ from gpulab.layers.search.packs import (
 )
 from gpulab.layers.search.tree import first_row, tree_kernels
 
-NO_RANK = 2**31 - 1
-UNTESTED = 2**LANES
+INT_MAX = 2**31 - 1  # also the mask that takes the index out of a key
+UNTESTED = 2**LANES  # this bit of `Walk.todo` says that the children have yet to be tested against the ball
 Masks: Any = wp.types.vector(5, int)  # for levels 4 to 8
 
 
@@ -41,7 +41,8 @@ class Walk:
 
 @wp.func
 def slots_before(systems: wp.array[wp.int64], system: wp.int64, or_within: bool) -> int:
-    low, count = int(0), systems.shape[0]
+    """A binary search for the first slot of a system, or `or_within` for the first one after it."""
+    low, count = wp.int32(0), systems.shape[0]
     while count > 0:
         middle = load(systems, low + (count >> 1))
         low += wp.where(middle < system or (or_within and middle == system), count - (count >> 1), 0)
@@ -50,9 +51,29 @@ def slots_before(systems: wp.array[wp.int64], system: wp.int64, or_within: bool)
 
 
 @wp.func
+def box_of(slot: int, level: int) -> int:
+    return (slot >> 4) >> (4 * level - 4)  # in two steps, since a shift by 32 is undefined
+
+
+@wp.func
 def children_in(span: wp.vec2i, level: int, box: int) -> int:
     """A bit for each child of a box that overlaps the span."""
     return lanes_between((span[0] >> (4 * level - 4)) - LANES * box, (span[1] >> (4 * level - 4)) - LANES * box + 1)
+
+
+@wp.func
+def start_walk(tree: Any, balls: Any, row: int) -> Walk:
+    """From the smallest box that holds the ball's whole system. At level 2, there is nothing to walk."""
+    span, level = wp.vec2i(0, tree.order.shape[0] - 1), wp.int32(2)
+    if tree.batched:
+        system = balls.batch[row]
+        span = wp.vec2i(slots_before(tree.systems, system, False), slots_before(tree.systems, system, True) - 1)
+    if span[0] > span[1]:
+        return Walk(span, 3, 0, 0, Masks())
+    while box_of(span[0], level) != box_of(span[1], level):
+        level += 1
+    box = box_of(span[0], level)
+    return Walk(span, level, box, wp.where(level == 2, 0, children_in(span, level, box)), Masks())
 
 
 @wp.func
@@ -68,26 +89,20 @@ def nearest_kernel(dtype: torch.dtype) -> wp.Kernel:
     Squares: Any = wp.types.vector(LANES, real)
     Tree: Any = tree_kernels(dtype).Tree
     Balls: Any = balls_struct(dtype)
-    double = dtype == torch.float64
+    Bits, dropped_bits = (wp.int64, 32) if dtype == torch.float64 else (wp.int32, 0)  # of a square, in a key
 
     @wp.func
     def leading_bits(square: real) -> int:
-        if wp.static(double):
-            return int(wp.cast(square, wp.int64) >> wp.int64(32))
-        else:
-            return wp.cast(square, wp.int32)
+        return int(wp.cast(square, Bits) >> Bits(dropped_bits))
 
     @wp.func
     def just_beyond(key: wp.int64) -> real:
         """A squared distance beyond which nothing can beat the key."""
-        if wp.static(double):
-            return wp.cast(key | wp.int64(0xFFFFFFFF), real)
-        else:
-            return wp.cast(int(key >> wp.int64(32)), real)
+        return wp.cast(Bits((key | wp.int64(0xFFFFFFFF)) >> wp.int64(32 - dropped_bits)), real)
 
     @wp.func
     def farther(a: wp.int64, b: wp.int64, tree: Tree, center: vec3) -> bool:
-        if wp.static(double):  # a key holds only half of a float64, so what ties there is measured again
+        if wp.static(dropped_bits > 0):  # what ties in the leading bits is measured again
             if (a ^ b) >> wp.int64(32) == 0:
                 difference = wp.length_sq(tree.points[int(a)] - center) - wp.length_sq(tree.points[int(b)] - center)
                 return difference > 0.0 or (difference == 0.0 and a > b)
@@ -127,9 +142,10 @@ def nearest_kernel(dtype: torch.dtype) -> wp.Kernel:
     @wp.func
     def take_nearest(squares: Squares, mask: wp.ref[int]) -> int:
         """Remove the nearest lane, or one that is near enough, from the mask, and return its number."""
-        best = int(NO_RANK)
+        best = wp.int32(INT_MAX)
         for lane in range(LANES):
-            best = wp.min(best, wp.where(mask & (1 << lane) != 0, leading_bits(squares[lane]) & ~15 | lane, NO_RANK))
+            rank = leading_bits(squares[lane]) & ~15 | lane
+            best = wp.min(best, wp.where(mask & (1 << lane) != 0, rank, INT_MAX))
         mask ^= 1 << (best & 15)
         return best & 15
 
@@ -143,7 +159,7 @@ def nearest_kernel(dtype: torch.dtype) -> wp.Kernel:
                 walk.level += 1
                 walk.box >>= 4
                 continue
-            child = int(0)
+            child = wp.int32(0)
             if nearest_first or walk.todo >= UNTESTED:
                 squares = child_distances(tree, walk.level, walk.box, center)
                 walk.todo &= lanes_within(squares, bound)
@@ -164,44 +180,52 @@ def nearest_kernel(dtype: torch.dtype) -> wp.Kernel:
     @wp.func
     def key_of(tree: Tree, leaf: int, lane: int, center: vec3) -> wp.int64:
         """The distance is computed again: picking it by a run-time lane would push all 16 out of CUDA's registers."""
-        pack = wp.array(ptr=tree.leaves.ptr, shape=(tree.leaves.shape[0], 3, LANES), dtype=real)
-        point = vec3(
-            pack[leaf & NO_RANK, 0, lane & 15], pack[leaf & NO_RANK, 1, lane & 15], pack[leaf & NO_RANK, 2, lane & 15]
-        )
-        return wp.int64(leading_bits(wp.length_sq(point - center))) << wp.int64(32) | load(
-            tree.order, LANES * leaf + lane
-        )
+        values = wp.array(ptr=tree.leaves.ptr, shape=(tree.leaves.shape[0], 3, LANES), dtype=real)
+        pack, column = leaf & INT_MAX, lane & 15  # as in `load`, this shows that neither is negative
+        point = vec3(values[pack, 0, column], values[pack, 1, column], values[pack, 2, column])
+        index = load(tree.order, LANES * leaf + lane)
+        return wp.int64(leading_bits(wp.length_sq(point - center))) << wp.int64(32) | index
+
+    @wp.func
+    def sort_nearest_first(keys: wp.array[wp.int64], count: int, is_heap: bool, tree: Tree, center: vec3):
+        """A heapsort, unless the keys came in order, as those of equal points do."""
+        in_order = wp.int32(1)
+        while in_order < count and farther(load(keys, in_order), load(keys, in_order - 1), tree, center):
+            in_order += 1
+        if in_order >= count:
+            return
+        if not is_heap:
+            heapify(keys, count, tree, center)
+        for done in range(count - 1):
+            last = count - 1 - done
+            key = load(keys, last)
+            store(keys, last, load(keys, 0))
+            sift_down(keys, last, 0, key, tree, center)
+
+    @wp.func
+    def keys_to_indices(keys: wp.array[wp.int64], count: int):
+        slot = wp.int32(0)
+        while slot < keys.shape[0]:
+            store(keys, slot, wp.where(slot < count, load(keys, slot) & wp.int64(INT_MAX), wp.int64(-1)))
+            slot += 1
 
     @wp.kernel(module="unique", module_options=KERNEL_OPTIONS)
     def find_nearest(first: int, tree: Tree, balls: Balls, out: Found) -> None:
-        """A thread for each ball: visit the leaves that reach it, nearest first, and keep the nearest points."""
+        """A thread for each ball: visit the leaves that reach it, and keep the nearest points. The order of the
+        visits matters only for the first leaf and once the ball is full, so only then is the nearest one picked."""
         row = int(balls.order[first + wp.tid()])
         center, bound, keys = load(balls.centers, row), balls.radius * balls.radius, out.indices[row]
-        count, farthest, is_heap, truncated = int(0), wp.int64(-1), bool(False), bool(False)
-        span = wp.vec2i(0, tree.order.shape[0] - 1)
-        if tree.batched:
-            span = wp.vec2i(
-                slots_before(tree.systems, balls.batch[row], False),
-                slots_before(tree.systems, balls.batch[row], True) - 1,
-            )
-        walk = Walk(span, 3, span[0] >> 12, 0, Masks())
-        twig = wp.where(span[0] <= span[1], span[0] >> 8, -1)
-        if twig >= 0 and twig != span[1] >> 8:
-            while walk.box != (span[1] >> 4) >> (4 * walk.level - 4):
-                walk.level += 1
-                walk.box >>= 4
-            walk.todo = children_in(span, walk.level, walk.box)
-            twig = next_twig(tree, walk, center, bound, True)
+        count, farthest, is_heap, truncated = wp.int32(0), wp.int64(-1), wp.bool(False), wp.bool(False)
+        walk = start_walk(tree, balls, row)
+        twig = walk.box if walk.level == 2 else next_twig(tree, walk, center, bound, True)
         while twig >= 0:
             leaf_squares = child_distances(tree, 2, twig, center)
-            leaves = children_in(span, 2, twig) & lanes_within(leaf_squares, bound)
+            leaves = children_in(walk.span, 2, twig) & lanes_within(leaf_squares, bound)
             while leaves != 0:
-                leaf = LANES * twig + (
-                    take_nearest(leaf_squares, leaves) if truncated or count == 0 else take_lane(leaves)
-                )
-                hits = children_in(span, 1, leaf) & lanes_within(
-                    squared_distances(load_wide(tree.leaves, leaf), center), bound
-                )
+                child = take_nearest(leaf_squares, leaves) if truncated or count == 0 else take_lane(leaves)
+                leaf = LANES * twig + child
+                squares = squared_distances(load_wide(tree.leaves, leaf), center)
+                hits = children_in(walk.span, 1, leaf) & lanes_within(squares, bound)
                 while hits != 0:
                     key = key_of(tree, leaf, take_lane(hits), center)
                     if count < keys.shape[0]:
@@ -218,22 +242,8 @@ def nearest_kernel(dtype: torch.dtype) -> wp.Kernel:
                 if truncated:
                     leaves &= lanes_within(leaf_squares, bound)
             twig = next_twig(tree, walk, center, bound, truncated or count == 0)
-
-        in_order = int(1)
-        while in_order < count and farther(load(keys, in_order), load(keys, in_order - 1), tree, center):
-            in_order += 1
-        if in_order < count:
-            if not is_heap:
-                heapify(keys, count, tree, center)
-            for done in range(count - 1):
-                last = count - 1 - done
-                key = load(keys, last)
-                store(keys, last, load(keys, 0))
-                sift_down(keys, last, 0, key, tree, center)
-        slot = int(0)
-        while slot < keys.shape[0]:
-            store(keys, slot, wp.where(slot < count, load(keys, slot) & wp.int64(NO_RANK), wp.int64(-1)))
-            slot += 1
+        sort_nearest_first(keys, count, is_heap, tree, center)
+        keys_to_indices(keys, count)
         out.counts[row] = wp.int64(count)
         out.truncated[row] = truncated
 

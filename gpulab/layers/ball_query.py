@@ -29,9 +29,10 @@ class Neighborhoods(NamedTuple):
 def parse_clouds(points: Any, points_batch: Any, queries: Any, queries_batch: Any) -> tuple[Cloud, Cloud]:
     if isinstance(points, PointIndex) and points_batch is not None:
         raise ValueError("a PointIndex has its own batch: give points_batch to PointIndex(points, batch) instead")
-    cloud = (
-        points._cloud if isinstance(points, PointIndex) else parse_cloud("points", points, "points_batch", points_batch)
-    )
+    if isinstance(points, PointIndex):
+        cloud = points._cloud
+    else:
+        cloud = parse_cloud("points", points, "points_batch", points_batch)
     probes, points = parse_cloud("queries", queries, "queries_batch", queries_batch), cloud.given
     if queries.device != points.device:
         raise ValueError(f"queries must be on {points.device} like the points, got {queries.device}")

@@ -76,10 +76,11 @@ def reduce_cells(
     out.least_images[system] = least
 
 
-def fill_lattices(out: Lattices, cells: torch.Tensor, pbc: torch.Tensor, cutoff: float, eps: float) -> None:
+def fill_lattices(out: Lattices, cells: torch.Tensor, pbc: torch.Tensor, cutoff: float, given_as: torch.dtype) -> None:
     (steps, duals), (most, least) = cells.new_empty(2, len(cells), 3, 3), cells.new_empty(2, len(cells))
     set_fields(out, steps=steps, duals=duals, most_images=most, least_images=least)
-    launch(reduce_cells, len(cells), cells.device, cells=cells, pbc=pbc.double(), cutoff=cutoff, eps=2 * eps, out=out)
+    eps = 2 * torch.finfo(given_as).eps
+    launch(reduce_cells, len(cells), cells.device, cells=cells, pbc=pbc.double(), cutoff=cutoff, eps=eps, out=out)
 
 
 def check_lattices(lattices: Lattices, cells: torch.Tensor, cutoff: float) -> None:

@@ -51,7 +51,7 @@ from gpulab.layers.search.tally import LONG_ROW, budget_of, charge, give_up, pai
 MAX_SHIFT = 2**29  # periodic cells between an atom and the origin, so that shifts fit in 32 bits
 FACE_OFFSET = 2**-10  # an atom just outside the origin's corner is not wrapped: in a huge cell, that would round it
 ONE_CELL_ATOMS = 192  # a system of up to so many is quicker to scan whole, and is not sorted in space
-SAVED = 2**23  # rows of saved hits for all atoms together, so that sparse atoms need little scratch memory
+MAX_SAVED_ROWS = 2**23  # of hits, for all atoms together, so that sparse atoms need little scratch memory
 SURELY_TOO_MANY = 4.0 * MAX_ROWS  # ordered pairs, even for a half list
 
 
@@ -115,10 +115,8 @@ def atom_kernels(dtype: torch.dtype) -> SimpleNamespace:
             return wp.vec3d()
         lattice = cell_of(search.atoms, atom)
         fraction = search.lattices.duals[lattice] * moved_back(search, atom, wp.vec3d()) + wp.vec3d(FACE_OFFSET)
-        return (
-            wp.vec3d(wp.floor(fraction[0]), wp.floor(fraction[1]), wp.floor(fraction[2]))
-            * search.lattices.steps[lattice]
-        )
+        whole = wp.vec3d(wp.floor(fraction[0]), wp.floor(fraction[1]), wp.floor(fraction[2]))
+        return whole * search.lattices.steps[lattice]
 
     @wp.kernel(module="unique", module_options=KERNEL_OPTIONS)
     def key_atoms(first: int, search: Search, given: wp.array[vec3], keys: wp.array[wp.int64]) -> None:
@@ -193,7 +191,7 @@ def atom_kernels(dtype: torch.dtype) -> SimpleNamespace:
     @wp.func
     def save_hits(search: Search, walk: wp.ref[Walk]) -> int:
         """Walk on until no pack is left, or the atom's rows of `saved` are full. Returns the hits found."""
-        row, found = walk.atom * search.saved_rows, int(0)
+        row, found = walk.atom * search.saved_rows, wp.int32(0)
         while not walk.finished:
             while next_pack(search.cells, walk.scan):
                 hits = find_hits(search, walk)
@@ -208,7 +206,7 @@ def atom_kernels(dtype: torch.dtype) -> SimpleNamespace:
     @wp.kernel(module="unique", module_options=KERNEL_OPTIONS)
     def count_neighbors(first: int, search: Search) -> None:
         """A thread for each slot: count its atom's pairs. The 32 threads of a warp then read the same few packs."""
-        slot, walk, hits, rounds = first + wp.tid(), Walk(), wp.int64(0), int(0)
+        slot, walk, hits, rounds = first + wp.tid(), Walk(), wp.int64(0), wp.int32(0)
         walk.atom = search.labels[slot][3]
         walk.finished = slot < search.cells.ends[0]  # left out of the cells
         if budget_of(search.atoms.tally) < 0:
@@ -235,7 +233,7 @@ def atom_kernels(dtype: torch.dtype) -> SimpleNamespace:
         while pair < end:
             if overwritten:
                 save_hits(search, walk)
-            row, pack, hits, image_shift = int(first_row), int(0), int(0), wp.vec3i()
+            row, pack, hits, image_shift = int(first_row), wp.int32(0), wp.int32(0), wp.vec3i()
             while pair < end and (hits != 0 or row < first_row + search.saved_rows):
                 if hits == 0:
                     pack, hits, image_shift = read_record(search.saved, row)
@@ -257,27 +255,25 @@ def count_pairs(call: Call) -> Any:
     """Sort the atoms into cells, and count each one's pairs. Returns the `Search`."""
     positions, count, device = call.positions, len(call.positions), call.positions.device
     kernels, keys = atom_kernels(positions.dtype), torch.empty(count, dtype=torch.int64, device=device)
-    search = set_fields(
-        kernels.Search(), cell_width=CELL_MARGIN * call.cutoff, saved_rows=max(1, min(32, SAVED // count))
-    )
+    saved_rows = max(1, min(32, MAX_SAVED_ROWS // count))
+    search = set_fields(kernels.Search(), cell_width=CELL_MARGIN * call.cutoff, saved_rows=saved_rows)
     fill_atoms(search.atoms, call, tally_rows=count)
     size_cells(search.cells, positions, search.atoms.batched)
     if call.batch is not None:
         sizes = keys.new_zeros(count + 1).index_add_(0, call.batch.clamp(0, count), keys.new_ones(1).expand(count))
         set_fields(search, system_sizes=sizes)
     if call.pbc is not None:
-        fill_lattices(
-            search.lattices, search.atoms.cells.tensor, call.pbc, call.cutoff, torch.finfo(positions.dtype).eps
-        )
-        set_fields(search.saved, shifts=torch.empty(count * search.saved_rows, 3, dtype=torch.int32, device=device))
+        fill_lattices(search.lattices, search.atoms.cells.tensor, call.pbc, call.cutoff, positions.dtype)
+        set_fields(search.saved, shifts=torch.empty(count * saved_rows, 3, dtype=torch.int32, device=device))
     launch(kernels.key, count, device, search=search, given=positions, keys=keys)
 
-    fill_table(search.cells, keys := sort_keys(keys))
+    keys = sort_keys(keys)
+    fill_table(search.cells, keys)
     labels = torch.empty(count, 4, dtype=torch.int32, device=device)
     set_fields(search, packs=positions.new_empty(count // LANES + 1, 3, LANES), labels=labels)
     launch(kernels.pack, count, device, search=search, keys=keys)
 
-    set_fields(search.saved, numbers=allocate((count * search.saved_rows,), torch.int64, device))
+    set_fields(search.saved, numbers=allocate((count * saved_rows,), torch.int64, device))
     launch(kernels.count, count, device, searching=True, search=search)
     search.atoms.tally.tensor[:-1].cumsum_(0)
     return search

@@ -80,9 +80,8 @@ def pair_gradients(ctx: Any, *grads: torch.Tensor | None) -> tuple[torch.Tensor 
         cell_grad = (shifts.T.double() @ pull.double()).to(pull.dtype).expand(ctx.cell_shape) + overflow
     elif ctx.needs_input_grad[1]:
         by_atom = torch.stack([sum_by_atom(i, pull * shifts[:, axis, None]) for axis in range(3)], 1)
-        cell_grad = (
-            pull.new_zeros(ctx.cell_shape).index_add(0, batch.clamp(0, ctx.cell_shape[0] - 1), by_atom) + overflow
-        )
+        systems = batch.clamp(0, ctx.cell_shape[0] - 1)
+        cell_grad = pull.new_zeros(ctx.cell_shape).index_add(0, systems, by_atom) + overflow
     return sum_by_atom(j, pull) - sum_by_atom(i, pull) + overflow, cell_grad, *[None] * (len(ctx.needs_input_grad) - 2)
 
 

@@ -176,9 +176,8 @@ def pair_kernels(dtype: torch.dtype) -> SimpleNamespace:
         """A thread for each pair, so that neighboring threads write neighboring rows of each output."""
         row = first + wp.tid()
         if not atoms.fixed_shape or row < rows_used(atoms, out):
-            i, j, shift = read_candidate(
-                atoms, candidates, int(load(candidates.picks, row)) if candidates.picked else row
-            )
+            candidate = int(load(candidates.picks, row)) if candidates.picked else row
+            i, j, shift = read_candidate(atoms, candidates, candidate)
             write_pair(out, row, i, j, shift, pair_vector(atoms, i, j, shift))
 
     @wp.kernel(module="unique", module_options=KERNEL_OPTIONS)
@@ -223,11 +222,11 @@ def new_pairs(call: Call, atoms: Any) -> tuple[Any, Any]:
     if count is None:
         return None, None
     vectors, distances, edge_index, shifts = outputs = empty_outputs(call.max_pairs or count, positions)
-    out = set_fields(
-        kernels.Pairs(), i=edge_index[0], j=edge_index[1], shifts=shifts, vectors=vectors, distances=distances
-    )
+    i, j = edge_index
+    out = set_fields(kernels.Pairs(), i=i, j=j, shifts=shifts, vectors=vectors, distances=distances)
     launch(kernels.pad, call.max_pairs or 0, positions.device, atoms=atoms, out=out)
-    return (*outputs, tally[-2].clone() if atoms.may_wait else tally[-2].where(tally[-1] >= 0, MAX_ROWS + 1)), out
+    num_pairs = tally[-2].clone() if atoms.may_wait else tally[-2].where(tally[-1] >= 0, MAX_ROWS + 1)
+    return (*outputs, num_pairs), out
 
 
 def filter_candidates(call: Call, atoms: Any, candidates: Candidates, count: int) -> Any:
@@ -240,15 +239,15 @@ def filter_candidates(call: Call, atoms: Any, candidates: Candidates, count: int
     atoms.tally.tensor[:1].fill_(keep.sum() if picks is None else len(picks))
     outputs, out = new_pairs(call, atoms)
     if outputs:
-        set_fields(
-            candidates, picked=True, picks=keep.nonzero_static(size=out.i.size)[:, 0] if picks is None else picks
-        )
+        picks = keep.nonzero_static(size=out.i.size)[:, 0] if picks is None else picks
+        set_fields(candidates, picked=True, picks=picks)
         launch(kernels.write, out.i.size, device, atoms=atoms, candidates=candidates, out=out)
     return outputs
 
 
 def anchored_atoms(call: Call, anchors: torch.Tensor, leeway: float) -> Any:
     kernels, given = pair_kernels(call.positions.dtype), call.positions
-    fill_atoms(atoms := kernels.Atoms(), call, tally_rows=1)
+    atoms = kernels.Atoms()
+    fill_atoms(atoms, call, tally_rows=1)
     launch(kernels.copy, len(given), given.device, atoms=atoms, given=given, anchors=anchors, leeway=leeway)
     return atoms

@@ -95,9 +95,8 @@ def tree_kernels(dtype: torch.dtype) -> SimpleNamespace:
         least = vec3(real(wp.inf))
         for lane in range(LANES):
             for axis in range(3):
-                least[axis] = wp.where(
-                    matrix[first + axis, lane] < least[axis], matrix[first + axis, lane], least[axis]
-                )
+                value = matrix[first + axis, lane]
+                least[axis] = wp.where(value < least[axis], value, least[axis])
         return least
 
     @wp.kernel(module="unique", module_options=KERNEL_OPTIONS)
