@@ -12,7 +12,7 @@ import torch
 
 from gpulab.bundle import copy_workbook
 from gpulab.doctor import examine
-from gpulab.export import LAYERS, export_layer
+from gpulab.export import LAYERS, export_layer, export_short
 
 BENCHMARKS = ("ball_query", "neighbor_list", "layer_norm", "meshgraphnet")
 
@@ -50,7 +50,7 @@ def doctor(options: argparse.Namespace) -> int:
 
 
 def export(options: argparse.Namespace) -> int:
-    print(export_layer(options.layer), end="")
+    print(export_short(options.layer) if options.short else export_layer(options.layer), end="")
     return 0
 
 
@@ -100,6 +100,7 @@ def make_parser() -> argparse.ArgumentParser:
 
     sub = commands.add_parser("export", help="print a layer as one self-contained file")
     sub.add_argument("layer", choices=list(LAYERS))
+    sub.add_argument("--short", action="store_true", help="a search in plain Warp, with limits, to read in one sitting")
     sub.set_defaults(run=export)
 
     sub = commands.add_parser("bench", help="time a layer beside its installed peers, and count its GPU work")

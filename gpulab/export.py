@@ -1,10 +1,13 @@
 """Join a layer's source files into one that can be pasted anywhere."""
 
 import ast
+import importlib.metadata
 import io
 import re
 import sys
 import tokenize
+from pathlib import Path
+from typing import NamedTuple
 
 from gpulab.bundle import BUNDLE, PACKAGE
 
@@ -16,6 +19,24 @@ LAYERS = {
     "neighbor_list": SEARCH + NEIGHBOR_LIST,
     "layer_norm": ("layer_norm_triton", "layer_norm"),
 }
+SHORT_LAYERS = ("ball_query", "neighbor_list")
+USES = {
+    "ball_query": "indices, counts, truncated = ball_query(points, queries, radius=0.1, max_points=32)",
+    "neighbor_list": "edge_index, shifts, vectors, distances, num_pairs = neighbor_list(positions, 5.0, cell=cell)",
+    "layer_norm": "norm = LayerNorm(128)  # or replace_layer_norms(model)",
+}
+WARP_CHECK = """
+if tuple(map(int, wp.__version__.split(".")[:2])) < (1, 20):
+    raise ImportError(f"This file needs warp-lang 1.20 or newer, but {wp.__version__} is installed.")
+"""
+
+
+class Source(NamedTuple):
+    about: str  # the docstring
+    imports: list[ast.Import | ast.ImportFrom]
+    public: list[str]
+    names: set[str]  # all that it defines
+    code: str  # the rest of the file
 
 
 def defined_names(statements: list[ast.stmt]) -> set[str]:
@@ -23,7 +44,7 @@ def defined_names(statements: list[ast.stmt]) -> set[str]:
     for node in statements:
         if isinstance(node, (ast.FunctionDef, ast.ClassDef)):
             names.add(node.name)
-        elif isinstance(node, (ast.Assign, ast.AnnAssign, ast.For)):
+        elif isinstance(node, (ast.Assign, ast.For)) or (isinstance(node, ast.AnnAssign) and node.value):
             for target in node.targets if isinstance(node, ast.Assign) else [node.target]:
                 names |= {part.id for part in ast.walk(target) if isinstance(part, ast.Name)}
             names |= defined_names(getattr(node, "body", []))
@@ -59,31 +80,53 @@ def import_block(statements: list[ast.Import | ast.ImportFrom]) -> str:
     return "\n".join(lines.values())
 
 
-def export_layer(layer: str) -> str:
-    sections, statements, helpers, public = [], [], set(), []
-    for name in LAYERS[layer]:
-        source = (PACKAGE / "layers" / f"{name}.py").read_text(encoding="utf-8")
-        module, lines = ast.parse(source), source.splitlines(keepends=True)
-        helpers |= defined_names(module.body)
-        for node in reversed(module.body):
-            if isinstance(node, (ast.Import, ast.ImportFrom)):
-                statements.append(node)
-            elif isinstance(node, ast.Assign) and ast.unparse(node.targets[0]) == "__all__":
-                public += ast.literal_eval(node.value)
-            elif node is not module.body[0]:
-                continue
-            del lines[node.lineno - 1 : node.end_lineno]
-        sections.append(f"# {'=' * 100}\n{as_comment(ast.get_docstring(module) or '')}\n\n{''.join(lines).strip()}\n")
-
-    pins = dict(line.split("==") for line in (BUNDLE / "constraints.txt").read_text().splitlines() if "==" in line)
-    needs = ["torch"] if layer == "layer_norm" else ["torch", "warp-lang", "numpy"]
-    header = (
-        f"{layer} from gpulab, in one file. It defines {', '.join(public)}.\n"
-        f"Tested with {', '.join(f'{name} {pins[name]}' for name in needs)}.\n\n{(BUNDLE / 'LICENSE').read_text()}"
-    )
-    body = with_underscores("\n\n".join(sections), helpers - set(public))
-    return f"{as_comment(header)}\n\n{import_block(statements)}\n{body}"
+def read_source(path: Path) -> Source:
+    text = path.read_text(encoding="utf-8")
+    module, lines = ast.parse(text), text.splitlines(keepends=True)
+    imports, public = [], []
+    for node in reversed(module.body):
+        if isinstance(node, (ast.Import, ast.ImportFrom)):
+            imports.append(node)
+        elif isinstance(node, ast.Assign) and ast.unparse(node.targets[0]) == "__all__":
+            public = ast.literal_eval(node.value)
+        elif node is not module.body[0]:
+            continue
+        del lines[node.lineno - 1 : node.end_lineno]
+    return Source(ast.get_docstring(module) or "", imports, public, defined_names(module.body), "".join(lines).strip())
 
 
 def as_comment(text: str) -> str:
     return "\n".join(f"# {line}".rstrip() for line in text.strip().splitlines())
+
+
+def opening(layer: str, sources: list[Source], about: str) -> str:
+    """What the file is and how it is used, its imports, and the check of Warp's version."""
+    uses_warp = layer != "layer_norm"
+    imports = import_block([statement for source in sources for statement in source.imports])
+    pins = dict(line.split("==") for line in (BUNDLE / "constraints.txt").read_text().splitlines() if "==" in line)
+    tested = " and ".join(f"{name} {pins[name]}" for name in ["torch", "warp-lang"][: 1 + uses_warp])
+    copyright_line = next(line for line in (BUNDLE / "LICENSE").read_text().splitlines() if "Copyright" in line)
+    header = (
+        f"{layer} from gpulab {importlib.metadata.version('gpulab')}, tested with {tested}.\n"
+        f"{copyright_line}. MIT License.\n\n    {USES[layer]}\n\n{about}"
+    )
+    return f"{as_comment(header)}\n\n{imports}{WARP_CHECK * uses_warp}"
+
+
+def export_layer(layer: str) -> str:
+    sources = [read_source(PACKAGE / "layers" / f"{name}.py") for name in LAYERS[layer]]
+    public = sorted(name for source in sources for name in source.public)
+    contents = f"It defines {', '.join(public)}. Its parts, from the helpers up:\n"
+    sections = []
+    for number, source in enumerate(sources, 1):
+        contents += f"{number:>3}. {re.split(r'[.:] |[.]$', source.about, maxsplit=1, flags=re.MULTILINE)[0]}\n"
+        sections.append(f"# == Part {number} {'=' * 90}\n{as_comment(source.about)}\n\n{source.code}\n")
+    helpers = {name for source in sources for name in source.names} - set(public)
+    return opening(layer, sources, contents) + "\n\n" + with_underscores("\n\n".join(sections), helpers)
+
+
+def export_short(layer: str) -> str:
+    if layer not in SHORT_LAYERS:
+        raise ValueError(f"--short exists for {' and '.join(SHORT_LAYERS)}, but not for {layer}")
+    source = read_source(PACKAGE / "short" / f"{layer}.py")
+    return f"{opening(layer, [source], source.about)}\n{source.code}\n"

@@ -105,10 +105,12 @@ def test_float64_tells_apart_what_float32_cannot(every_build, scale):
     assert ball_query(points, 0 * points[:1], 2 * scale, 3).indices.tolist() == [[499, 498, 497]]
 
 
-def test_a_tree_deep_enough_to_overflow_the_first_stack_word(device):
+def test_a_tree_of_seven_levels(device):
     points = torch.zeros(2**24 + 5, 2, device=device)
     points[:, 0] = torch.arange(len(points), device=device) - 2**23
     queries = points[[0, 2**23, -1]]
+    nearest = [[0, 1, 2], [2**23, 2**23 - 1, 2**23 + 1], [2**24 + 4, 2**24 + 3, 2**24 + 2]]
+    assert ball_query(points, queries, 2**23, 3).indices.tolist() == nearest
     assert ball_pairs(points, queries, 2**23).shape[1] == 2 * (2**23 + 1) + 2**24 + 1
 
 

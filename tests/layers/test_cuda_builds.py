@@ -6,15 +6,12 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from gpulab import NeighborList, ball_pairs, ball_query, neighbor_list
 from gpulab import workbook as wb
 from gpulab.benchmarks.ball_query import CAR, small_car
 from gpulab.benchmarks.neighbor_list import SOLVATED
 from gpulab.benchmarks.resources import warp_kernels
-from gpulab.layers.ball_query import ball_query_op
-from gpulab.layers.neighbor_list import search_pairs
 from tests.helpers import CLOUDS, cloud, rand, real_data
 
 fewer_examples = settings(max_examples=settings.default.max_examples // 2)
@@ -29,10 +26,11 @@ def run(cuda_compiler):
 def test_these_calls_reach_every_kernel(run):
     points = rand(300, 3)
     ball_query(points, points, 0.1, 4)
+    ball_query(points, points, 0.1, 4, select="any")
     ball_pairs(points, points, 0.1)
     neighbor_list(points, 0.1, cell=torch.eye(3), max_pairs=999)
     NeighborList(0.1, skin=0.05)(points)
-    assert run.kernels.keys() == {kernel.__name__ for kernel in warp_kernels()}
+    assert run.kernels.keys() == {kernel.__name__ for kernel in warp_kernels(torch.float32)}
 
 
 @fewer_examples
@@ -56,7 +54,7 @@ def test_ball_queries_agree_with_scipy(kind, size, queries, dim, radius, cap, dt
 
 @fewer_examples
 @given(
-    sizes=st.lists(st.sampled_from([1, 2, 17, 170]), min_size=1, max_size=2),
+    sizes=st.lists(st.sampled_from([1, 2, 17, 200]), min_size=1, max_size=2),
     cutoff=st.sampled_from([0.7, 1.7]),
     periodic=st.booleans(),
     options=st.sampled_from([{}, {"skin": 0.3}, {"max_pairs": 9000}, {"half": True}]),
@@ -98,43 +96,6 @@ def test_solvated_dhfr():
     structure = wb.read_structure(real_data(SOLVATED))
     result = neighbor_list(structure.positions, 5.0, cell=structure.cell)
     wb.check_neighbors(result.edge_index, structure.positions, 5.0, box=structure.cell.diag())
-
-
-class HostWaits(TorchDispatchMode):
-    count = 0
-
-    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        self.count += function.__name__.split(".")[0] in ("_local_scalar_dense", "nonzero", "equal", "_unique2")
-        return function(*args, **(kwargs or {}))
-
-
-def launches_and_waits(function):
-    waits = HostWaits()
-
-    def reading(method):
-        def counted(tensor, *args, **kwargs):
-            waits.count += 1
-            return method(tensor, *args, **kwargs)
-
-        return counted
-
-    with pytest.MonkeyPatch.context() as patch, wb.lockstep(check=False) as run, waits:
-        for name in ("numpy", "tolist"):
-            patch.setattr(torch.Tensor, name, reading(getattr(torch.Tensor, name)))
-        function()
-    return run.total.launches, waits.count
-
-
-def test_launches_and_host_waits():
-    points, batch, cell = rand(20_000, 3), torch.zeros(20_000, dtype=torch.int64), torch.eye(3)
-
-    def search(max_pairs):
-        return search_pairs(points, cell, None, 7, batch, 0.01, False, max_pairs, None, None, None)
-
-    # The ops' bodies are called directly, since a dispatch mode does not see inside a custom op.
-    assert launches_and_waits(lambda: ball_query_op._init_fn(points, points, 0.01, 2, batch, batch, True)) == (9, 0)
-    assert launches_and_waits(lambda: search(9000)) == (11, 0)
-    assert launches_and_waits(lambda: search(None)) == (10, 6)
 
 
 def test_a_profile_counts_no_host_wait_that_is_none():

@@ -12,10 +12,12 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 import warp as wp
-from gpulab.layers.tree import curve_order, hilbert_key
 
 from gpulab import NeighborList, ball_pairs, ball_query, neighbor_list
-from gpulab.layers import launch
+from gpulab.benchmarks.resources import warp_kernels
+from gpulab.layers.search.cpu import run_in_slices
+from gpulab.layers.search.launch import KERNEL_OPTIONS, launch
+from gpulab.layers.search.tree import CURVE_BITS, build_tree, curve_order, hilbert_key
 from gpulab.workbook import check_ball_query
 from gpulab.workbook.session import run_kernel
 from tests.helpers import ROOT, assert_same, rand, run_python
@@ -25,19 +27,20 @@ def test_every_kernel_compiles_for_cuda_without_spills():
     pytest.importorskip("triton")
     code = "import json; from gpulab.benchmarks.resources import compile_all; print(json.dumps(compile_all()))"
     found = json.loads(run_python(code, TRITON_INTERPRET=None))
-    assert len({kernel for kernel, *_ in found}) == 12 and {row[2] for row in found} == {75, 80, 90}
+    assert len({kernel for kernel, *_ in found}) == 20 and {row[2] for row in found} == {75, 80, 90}
     assert [row for row in found if row[4] or row[3] > (168 if row[1] == "float64" else 128)] == []
 
 
 @wp.kernel
 def keys_of(cells: wp.array[wp.vec3i], keys: wp.array[wp.int64]):
     cell = cells[wp.tid()]
-    keys[wp.tid()] = hilbert_key(cell[0], cell[1], cell[2], 4)
+    keys[wp.tid()] = hilbert_key(cell[0], cell[1], cell[2])
 
 
 def test_the_curve_visits_every_cell_by_single_steps():
     cells, keys = torch.cartesian_prod(*[torch.arange(16, dtype=torch.int32)] * 3), torch.empty(4096, dtype=torch.int64)
-    run_kernel(keys_of, 4096, cells, keys)
+    run_kernel(keys_of, 4096, cells << (CURVE_BITS - 4), keys)
+    keys >>= 3 * (CURVE_BITS - 4)
     assert sorted(keys.tolist()) == list(range(4096))
     assert (cells[keys.argsort()].diff(dim=0).abs().sum(1) == 1).all()
 
@@ -50,20 +53,23 @@ def every_search():
         ball_pairs(points, points, 0.1),
         *neighbor_list(points, 0.2, cell=cell, batch=batch, max_pairs=9000),
         *NeighborList(0.1, skin=0.05)(points, cell),
+        *neighbor_list(points[:30], 0.4),
     ]
 
 
 def test_results_do_not_depend_on_the_order_of_threads(monkeypatch):
-    expected, run = every_search(), wp.Launch.launch
+    expected, whole_launch, launched = every_search(), wp.launch, set()
 
-    def one_by_one_shuffled(command, stream):
-        first, count = command.params[1].value, command.bounds.size
-        command.set_dim(1)
-        for command.params[1].value in random.Random(0).sample(range(first, first + count), count):
-            run(command, stream)
+    def one_by_one_shuffled(kernel, threads, inputs, **options):
+        launched.add(kernel)
+        command = whole_launch(kernel, 1, inputs, record_cmd=True, **options)
+        for first in random.Random(0).sample(range(threads), threads):
+            command.set_param_by_name("first", first)
+            command.launch()
 
-    monkeypatch.setattr(wp.Launch, "launch", one_by_one_shuffled)
+    monkeypatch.setattr(wp, "launch", one_by_one_shuffled)
     assert_same(every_search(), expected)
+    assert launched == set(warp_kernels(torch.float32))
 
 
 def test_calls_leave_no_objects_or_threads_behind():
@@ -80,9 +86,10 @@ def test_calls_leave_no_objects_or_threads_behind():
 def test_callers_and_helpers_that_switch_all_the_time(restore_threads):
     def copy_through_kernel(seed):
         values, copies = rand(64, seed=seed), torch.zeros(64)
-        launch.launch(copy_values, 64, values, values, copies, grain=1)
+        run_in_slices(lambda: wp.launch(copy_values, 64, [0, values, copies], device="cpu", record_cmd=True), 64, 1)
         return torch.equal(values, copies)
 
+    launch(copy_values, 1, torch.device("cpu"), source=rand(1), target=rand(1))  # compiles it
     torch.set_num_threads(4)
     interval = sys.getswitchinterval()
     sys.setswitchinterval(1e-6)
@@ -93,8 +100,29 @@ def test_callers_and_helpers_that_switch_all_the_time(restore_threads):
         sys.setswitchinterval(interval)
 
 
+@wp.kernel(module="unique", module_options=KERNEL_OPTIONS)
 def copy_values(first: int, source: wp.array[float], target: wp.array[float]):
     target[first + wp.tid()] = source[first + wp.tid()]
+
+
+@pytest.mark.parametrize("wrong", [torch.zeros(4).double(), torch.zeros(4).int(), torch.zeros(4, 2)])
+def test_a_launch_checks_dtypes(wrong):
+    with pytest.raises(RuntimeError, match="argument 'source' expects an array with dtype"):
+        launch(copy_values, 4, torch.device("cpu"), source=wrong, target=rand(4))
+
+
+def test_large_results_are_ordinary_tensors(device):
+    points = rand(30_000, 3, device=device)
+    results = ball_query(points, points, 0.1, 32).indices, ball_pairs(points, points, 0.1)
+    for result in (*results, *neighbor_list(points, 0.1)[:4]):
+        before = result.flatten().clone()
+        assert result.nbytes > 4e6 and torch.equal(result.resize_(2 * len(before))[: len(before)], before)
+
+
+def test_the_tree_leaves_out_copies_that_can_never_be_among_the_nearest():
+    points = torch.cat([rand(100, 3), torch.zeros(900, 3)])
+    tree = build_tree(points, None, curve_order(points), max_copies=5)
+    assert tree.leaves.tensor[:, 0].isfinite().sum() == 100 + 5
 
 
 @pytest.mark.parametrize("padding", [1e10, torch.inf, torch.nan])
@@ -138,7 +166,7 @@ def test_several_processes_start_on_an_empty_kernel_cache(tmp_path):
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 def test_a_fork_while_another_thread_compiles():
     code = """
-import os, signal, threading, torch, gpulab, gpulab.layers.launch as launch
+import os, signal, threading, torch, gpulab, gpulab.layers.search.launch as launch
 launch.compile_lock.acquire()
 threading.Timer(0.2, launch.compile_lock.release).start()
 if os.fork() == 0:
@@ -162,11 +190,11 @@ print({gpulab.ball_pairs(points[:99], points, 1).shape[1] for _ in range(50)}, w
 def test_a_search_works_after_an_interrupted_one(monkeypatch):
     points, run, launches = rand(40_000, 3), wp.Launch.launch, []
 
-    def interrupted(command, stream):
-        launches.append(command.kernel.key)
-        if launches.count("find_in_balls") >= 3:
+    def interrupted(command):
+        launches.append(command.kernel.__name__)
+        if launches.count("find_nearest") >= 3:
             raise KeyboardInterrupt
-        run(command, stream)
+        run(command)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(wp.Launch, "launch", interrupted)

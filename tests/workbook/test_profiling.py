@@ -24,7 +24,7 @@ def test_waits_copies_and_warp_launches_stand_apart(device):
         ball_query(points, points, 0.1, 4).counts.sum().item()
 
     result = breakdown(step, device)
-    assert {"warp::double_it", "warp::find_in_balls", "host waits", "copies"} <= result.host.keys()
+    assert {"warp::double_it", "warp::find_nearest", "host waits", "copies"} <= result.host.keys()
     assert result.reads_back == 1 and bool(result.device) == (device.type == "cuda")
     assert sum(float(row[3][:-1]) for row in result.table(3).rows if row[0] == "host") == pytest.approx(100, abs=0.4)
     bars = plot_breakdowns({"$step": result}, 3).patches
@@ -40,7 +40,7 @@ def test_a_warp_launch_has_the_scope_of_an_op_which_a_gpu_kernel_needs_for_its_n
     of_an_op = next(event.scope for event in profile.events() if event.name == "aten::clone")
     assert {event.scope for event in profile.events() if event.name.startswith("warp::")} == {of_an_op}
     if device.type == "cuda":
-        assert "warp::find_in_balls" in breakdown(lambda: ball_query(points, points, 0.1, 4), device).device
+        assert "warp::find_nearest" in breakdown(lambda: ball_query(points, points, 0.1, 4), device).device
 
 
 def test_groups_and_phases(device):

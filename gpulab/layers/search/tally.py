@@ -46,8 +46,8 @@ def memory_limit(device: torch.device) -> int:
     return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // 2 if hasattr(os, "sysconf") else 2**33
 
 
-def pair_limit(pair_bytes: int, device: torch.device) -> int:
-    return min(MAX_ROWS, memory_limit(device) // pair_bytes)
+def pair_limit(bytes_each: int, device: torch.device) -> int:
+    return min(MAX_ROWS, memory_limit(device) // bytes_each)
 
 
 def new_tally(rows: int, budget: int, device: torch.device) -> torch.Tensor:
@@ -68,8 +68,8 @@ def mean_count(tally: torch.Tensor) -> float:
     return float(counts[counts >= 0].double().mean())
 
 
-def too_many_pairs(cause: str, about: float, pair_bytes: int, device: torch.device) -> ValueError:
+def too_many_pairs(cause: str, about: float, bytes_each: int, device: torch.device) -> ValueError:
     return ValueError(
-        f"{cause} gives about {about:.3g} pairs ({about * pair_bytes / 1e9:,.1f} GB), over the limit of "
-        f"{pair_limit(pair_bytes, device):,} pairs (half of the device's memory, and under 2**31). Check its unit."
+        f"{cause} gives about {about:.3g} pairs ({about * bytes_each / 1e9:,.1f} GB), over the limit of "
+        f"{pair_limit(bytes_each, device):,} pairs (half of the device's memory, and under 2**31). Check its unit."
     )

@@ -138,7 +138,7 @@ def curve_order(points: torch.Tensor) -> torch.Tensor:
 
     in_order, order = (keys := keys_after(0)).sort(stable=True)
     # Sort crowded cells more finely. On CUDA, looking for one would make the host wait.
-    if not on_cuda_path(points.device) and (in_order[:: 4 * LANES].diff() == 0).any():
+    if not on_cuda_path(points.device) and (np.diff(in_order.numpy()[:: 4 * LANES]) == 0).any():
         return sort_again(keys_after(CURVE_BITS).sort(stable=True).indices, keys)
     return order
 

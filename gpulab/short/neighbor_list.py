@@ -1,0 +1,175 @@
+"""The atoms are wrapped into their periodic cell, and sorted into bins as wide as the cutoff. A thread for each atom
+searches the 27 bins around each of its images: once to count its pairs, and once to write them. torch computes the
+vectors, and so autograd supplies the gradients.
+
+Limits, all checked: float32; up to 32,768 systems and 100 million pairs; atoms and cells within 10,000 cutoffs of
+the origin; cells at least a tenth of the cutoff thick, along open axes too. A CPU uses one core, and CUDA waits.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+import warp as wp
+
+__all__ = ["NeighborListResult", "neighbor_list"]
+
+MAX_CUTOFFS = 10_000  # from the origin, so that a bin's number along an axis fits in 16 bits
+MIDDLE = 2**15  # the number of the bin at the origin, which keeps all of them positive
+MAX_SYSTEMS = 2**15  # what three such numbers leave of a 64-bit key
+MAX_PAIRS = 10**8
+MARGIN = 1.01  # bins are a little wider than the cutoff, to cover rounding
+
+
+class NeighborListResult(NamedTuple):
+    edge_index: torch.Tensor  # (2, E) atoms i (ascending) and j
+    shifts: torch.Tensor  # (E, 3) cell images crossed
+    vectors: torch.Tensor  # (E, 3) positions[j] - positions[i] + shifts @ cell
+    distances: torch.Tensor  # (E,)
+    num_pairs: torch.Tensor
+
+
+@wp.struct
+class Atoms:
+    cutoff: float
+    cells: wp.array[wp.mat33]
+    batch: wp.array[wp.int64]
+    wrapped: wp.array[wp.vec3]  # the positions, moved into the cell
+    first_image: wp.array[wp.vec3i]  # the range of images that each atom's sphere reaches
+    last_image: wp.array[wp.vec3i]
+    keys: wp.array[wp.int64]  # of their bins, ascending, and then one that is larger than any
+    order: wp.array[wp.int64]  # the atom of each key
+
+
+@wp.struct
+class Pairs:
+    starts: wp.array[wp.int64]  # each atom's first pair
+    j: wp.array[wp.int64]
+    images: wp.array[wp.vec3i]
+
+
+@wp.func
+def bin_key(system: wp.int64, position: wp.vec3, cutoff: float, step: wp.vec3i) -> wp.int64:
+    """One number for the bin `step` away from a position's own. Bins that follow each other along z do so here too."""
+    key = wp.int64(system)
+    for axis in range(3):
+        number = int(wp.floor(position[axis] / (MARGIN * cutoff)))
+        key = key << wp.int64(16) | wp.int64(number + step[axis] + MIDDLE)
+    return key
+
+
+@wp.kernel(enable_backward=False)
+def key_atoms(atoms: Atoms, keys: wp.array[wp.int64]) -> None:
+    """A thread for each atom: find its bin."""
+    i = wp.tid()
+    keys[i] = bin_key(atoms.batch[i], atoms.wrapped[i], atoms.cutoff, wp.vec3i())
+
+
+@wp.func
+def visit_neighbors(atoms: Atoms, i: int, out: Pairs, writing: bool) -> int:
+    """Count an atom's pairs, and store them in `out` if `writing`."""
+    first, last, found = atoms.first_image[i], atoms.last_image[i], wp.int32(0)
+    sides = last - first + wp.vec3i(1)
+    for number in range(sides[0] * sides[1] * sides[2]):
+        image = first + wp.vec3i(number // (sides[1] * sides[2]), number // sides[2] % sides[1], number % sides[2])
+        offset = wp.vec3(image) * atoms.cells[atoms.batch[i]]
+        for column in range(9):  # of three bins along z, whose atoms are one run of slots
+            step = wp.vec3i(column // 3 - 1, column % 3 - 1, -1)
+            first_key = bin_key(atoms.batch[i], atoms.wrapped[i] - offset, atoms.cutoff, step)
+            slot = wp.lower_bound(atoms.keys, first_key)
+            while atoms.keys[slot] < first_key + wp.int64(3):
+                j = int(atoms.order[slot])
+                vector = atoms.wrapped[j] - atoms.wrapped[i] + offset  # from j it rounds alike, so both ways agree
+                if wp.length(vector) < atoms.cutoff and not (j == i and image == wp.vec3i()):
+                    if writing:
+                        out.j[int(out.starts[i]) + found] = wp.int64(j)
+                        out.images[int(out.starts[i]) + found] = image
+                    found += 1
+                slot += 1
+    return found
+
+
+@wp.kernel(enable_backward=False)
+def count_pairs(atoms: Atoms, counts: wp.array[wp.int64]) -> None:
+    """A thread for each atom, in sorted order, so that the 32 threads of a warp read the same bins."""
+    i = int(atoms.order[wp.tid()])
+    counts[i] = wp.int64(visit_neighbors(atoms, i, Pairs(), False))
+
+
+@wp.kernel(enable_backward=False)
+def write_pairs(atoms: Atoms, out: Pairs) -> None:
+    """The same search again, now that each atom knows where its pairs go."""
+    visit_neighbors(atoms, int(atoms.order[wp.tid()]), out, True)
+
+
+def launch(kernel: wp.Kernel, threads: int, device: torch.device, *inputs: object) -> None:
+    stream = wp.stream_from_torch(device) if device.type == "cuda" else None  # in turn with torch's own work
+    wp.launch(kernel, threads, inputs, device=str(device), stream=stream, block_dim=32)
+
+
+def sort_atoms(positions: torch.Tensor, cutoff: float, cells: Any, pbc: Any, batch: Any) -> tuple[Atoms, torch.Tensor]:
+    """Also returns the whole cells that each atom was moved by."""
+    inverses = torch.linalg.inv_ex(cells.double()).inverse
+    reach = cutoff * inverses.norm(dim=1)  # the cutoff, as a fraction of the cell's thickness along each axis
+    if not (reach <= 10).all():
+        raise ValueError(f"cell must be at least a tenth of cutoff={cutoff} thick, along open axes too")
+    fractions = (positions.double()[:, None] @ inverses[batch])[:, 0]
+    wraps = fractions.floor() * pbc[batch]
+    first_image, last_image = ((fractions - wraps + sign * MARGIN * reach[batch]).floor() for sign in (-1, 1))
+    atoms = Atoms()
+    atoms.cutoff, atoms.cells, atoms.batch = cutoff, wp.from_torch(cells, wp.mat33), wp.from_torch(batch)
+    atoms.wrapped = wp.from_torch((positions - (wraps[:, None] @ cells.double()[batch])[:, 0]).float(), wp.vec3)
+    atoms.first_image = wp.from_torch((first_image * pbc[batch]).int(), wp.vec3i)
+    atoms.last_image = wp.from_torch((last_image * pbc[batch]).int(), wp.vec3i)
+    keys = batch.new_full((len(batch) + 1,), 2**63 - 1)
+    launch(key_atoms, len(batch), batch.device, atoms, keys)
+    atoms.keys, atoms.order = map(wp.from_torch, keys.sort(stable=True))
+    return atoms, wraps.int()
+
+
+def parse_systems(positions: Any, cutoff: float, cell: Any, pbc: Any, batch: Any) -> tuple[torch.Tensor, ...]:
+    """Returns a cell and three flags for each system, and each atom's system."""
+    if not isinstance(positions, torch.Tensor) or positions.dtype != torch.float32 or positions.shape[1:] != (3,):
+        raise TypeError("positions must be a float32 tensor of shape (N, 3)")
+    if not 1e-15 <= cutoff <= 1e15:
+        raise ValueError(f"cutoff must be from 1e-15 to 1e15, got {cutoff}")
+    pbc = torch.as_tensor(cell is not None if pbc is None else pbc, device=positions.device).bool()
+    if cell is None and pbc.any():
+        raise ValueError("pbc asks for a periodic axis, got cell=None")
+    cell = cutoff * torch.eye(3).to(positions) if cell is None else cell
+    if not isinstance(cell, torch.Tensor) or cell.dtype != torch.float32 or (3, 3) not in (cell.shape, cell.shape[1:]):
+        raise TypeError("cell must be a float32 tensor of shape (3, 3) or (B, 3, 3)")
+    if not ((positions.abs() <= MAX_CUTOFFS * cutoff).all() and (cell.abs().sum(-2) <= MAX_CUTOFFS * cutoff).all()):
+        raise ValueError(f"positions and cell must be finite, and within {MAX_CUTOFFS:,} cutoffs of the origin")
+    if batch is None and cell.numel() == 9:
+        batch = positions.new_zeros(len(positions), dtype=torch.int64)
+    if not isinstance(batch, torch.Tensor) or batch.dtype != torch.int64 or batch.shape != (len(positions),):
+        raise TypeError(f"batch must be an int64 tensor that names the system of each of the {len(positions)} atoms")
+    systems = len(cell) if cell.ndim == 3 else int(batch.max()) + 1 if len(batch) else 1
+    if ((batch < 0) | (batch >= min(systems, MAX_SYSTEMS))).any():
+        raise ValueError(f"batch must name systems from 0 to {MAX_SYSTEMS - 1:,}, and each must have a cell")
+    return cell.expand(systems, 3, 3), pbc.expand(systems, 3), batch.contiguous()
+
+
+def neighbor_list(
+    positions: torch.Tensor, cutoff: float, *, cell: Any = None, pbc: Any = None, batch: Any = None
+) -> NeighborListResult:
+    """Every pair of atoms at a distance `< cutoff`, in both directions. `cell` is `(3, 3)` or `(B, 3, 3)`, with the
+    lattice vectors in rows. `pbc` is a bool, three bools or `(B, 3)`, and `batch` names each atom's system."""
+    cells, pbc, batch = parse_systems(positions, cutoff, cell, pbc, batch)
+    wp.init()
+    atoms, wraps = sort_atoms(positions.detach(), cutoff, cells.detach().contiguous(), pbc, batch)
+    counts = torch.empty_like(batch)
+    launch(count_pairs, len(batch), batch.device, atoms, counts)
+    if (total := int(counts.sum())) > MAX_PAIRS:
+        raise ValueError(f"cutoff={cutoff} gives {total:,} pairs, over the limit of {MAX_PAIRS:,}. Check its unit.")
+
+    j, images = batch.new_empty(total), wraps.new_empty(total, 3)
+    out = Pairs()
+    out.starts = wp.from_torch(counts.cumsum(0) - counts)
+    out.j, out.images = wp.from_torch(j), wp.from_torch(images, wp.vec3i)
+    launch(write_pairs, len(batch), batch.device, atoms, out)
+
+    i = torch.repeat_interleave(counts, output_size=total)
+    shifts = images + wraps[i] - wraps[j]
+    vectors = positions[j] - positions[i] + (shifts[:, :, None] * cells[batch[i]]).sum(1)
+    return NeighborListResult(torch.stack([i, j]), shifts, vectors, vectors.norm(dim=1), counts.sum())

@@ -1,0 +1,136 @@
+"""What the searches ask of a GPU, counted in lockstep: instructions, sectors, launches, sorts and host waits."""
+
+import collections
+from functools import partial
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from gpulab import BallQuery, NeighborList, PointIndex, ball_pairs, ball_query, neighbor_list
+from gpulab import workbook as wb
+from gpulab.benchmarks.ball_query import CAR, small_car, uniform
+from gpulab.layers.ball_ops import ball_pairs_op, ball_query_op
+from gpulab.layers.neighbor_op import neighbor_list_op
+from tests.helpers import ROOT, rand, real_data
+
+pytestmark = pytest.mark.usefixtures("cuda_compiler")
+
+
+def recorded_work(workload, peer):
+    (work,) = (
+        work
+        for work in wb.load_results(ROOT / "data/results/counted-gpu-work.json").counted
+        if work.workload == f"counted, {workload}" and work.name.startswith(peer)
+    )
+    return work.counts["instructions"], work.counts["load_sectors"] + work.counts["store_sectors"]
+
+
+def counted_work(function):
+    with wb.lockstep(check=False) as run:
+        function()
+    return run.total.instructions, run.total.load_sectors + run.total.store_sectors
+
+
+@pytest.mark.parametrize("name", ["uniform", "car"])
+def test_the_ball_query_against_physicsnemo(name):
+    problem = uniform(2**14) if name == "uniform" else real_data(CAR) and small_car()
+    their_instructions, their_sectors = recorded_work(f"small {name}, any", "PhysicsNeMo")
+    instructions, sectors = counted_work(partial(ball_query, *problem, select="any"))
+    assert instructions <= their_instructions / 2 and sectors <= their_sectors / 2
+    assert counted_work(partial(ball_query, *problem))[0] <= 1.25 * their_instructions
+
+
+def test_the_neighbor_list_against_nvalchemi():
+    positions = wb.read_structure(real_data("molecules/dhfr.pdb")).positions
+    their_instructions, their_sectors = recorded_work("DHFR, periodic", "nvalchemi")
+    instructions, sectors = counted_work(partial(neighbor_list, positions, 5.0, cell=62.23 * torch.eye(3)))
+    assert instructions <= their_instructions and sectors <= their_sectors
+
+
+OP_BODIES = {"ball_query": ball_query_op, "ball_pairs": ball_pairs_op, "neighbor_list": neighbor_list_op}
+WAITING_OPS = ("_local_scalar_dense", "nonzero", "equal", "_unique2", "bincount", "masked_select", "repeat_interleave")
+
+
+class TorchCalls(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.counts = collections.Counter()
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        name = function.__name__.split(".")[0]
+        self.counts[name] += 1
+        if name in OP_BODIES:  # a mode does not see inside a custom op by itself
+            with self:
+                return OP_BODIES[name]._init_fn(*args)
+        return function(*args, **(kwargs or {}))
+
+
+def launches_sorts_and_waits(function):
+    calls = TorchCalls()
+
+    def reading(method):
+        def counted(tensor, *args, **kwargs):
+            calls.counts["read"] += 1
+            return method(tensor, *args, **kwargs)
+
+        return counted
+
+    with pytest.MonkeyPatch.context() as patch, wb.lockstep(check=False) as run, calls:
+        patch.setattr("gpulab.layers.neighbor_list.holds_real_values", lambda call: True)
+        for name in ("numpy", "tolist"):
+            patch.setattr(torch.Tensor, name, reading(getattr(torch.Tensor, name)))
+        function()
+    return run.total.launches, calls.counts["sort"], sum(calls.counts[name] for name in ("read", *WAITING_OPS))
+
+
+POINTS, BATCH, CELL = rand(20_000, 3), torch.arange(20_000) // 20, torch.eye(3)
+BATCHES = {"points_batch": BATCH, "queries_batch": BATCH}
+CALLS = {  # and their launches, sorts and host waits
+    "any": (partial(ball_query, POINTS, POINTS, 0.01, 2, select="any"), (4, 2, 0)),
+    "any, batched": (partial(ball_query, POINTS, POINTS, 0.01, 2, select="any", **BATCHES), (4, 2, 0)),
+    "nearest": (partial(ball_query, POINTS, POINTS, 0.01, 2), (7, 2, 0)),
+    "nearest, batched": (partial(ball_query, POINTS, POINTS, 0.01, 2, **BATCHES), (7, 3, 0)),
+    "module": (partial(BallQuery(0.01, 2, "any"), POINTS, POINTS), (4, 2, 0)),
+    "pairs": (partial(ball_pairs, POINTS, POINTS, 0.01, **BATCHES), (5, 2, 1)),
+    "atoms": (partial(neighbor_list, POINTS, 0.01, cell=CELL), (6, 1, 1)),
+    "atoms, batched": (partial(neighbor_list, POINTS, 0.1, cell=CELL, batch=BATCH), (6, 1, 1)),
+    "atoms, fixed shape": (partial(neighbor_list, POINTS, 0.01, cell=CELL, batch=BATCH, max_pairs=9000), (7, 1, 0)),
+    "molecule": (partial(neighbor_list, POINTS[:22], 0.5), (3, 0, 1)),
+    "molecule, fixed shape": (partial(neighbor_list, POINTS[:22], 0.5, max_pairs=999), (4, 0, 0)),
+}
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_launches_sorts_and_host_waits(name):
+    function, expected = CALLS[name]
+    assert launches_sorts_and_waits(function) == expected
+
+
+def test_a_step_within_the_skin_sorts_nothing_and_waits_once():
+    step = partial(NeighborList(0.03, skin=0.01), POINTS[:3000], CELL)
+    step()
+    assert launches_sorts_and_waits(step) == (3, 0, 1)
+
+
+@pytest.mark.parametrize("select", ["any", "nearest"])
+def test_an_index_builds_nothing_twice(select):
+    search = partial(ball_query, PointIndex(POINTS), POINTS[:99], 0.05, 4, select=select)
+    search()
+    assert launches_sorts_and_waits(search)[0] <= 2  # to sort the queries, and to search
+
+
+def test_padded_slots_spread_their_gradients_over_the_rows():
+    class MostToOneRow(TorchDispatchMode):
+        most = []
+
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            if function.__name__.split(".")[0] in ("index_add", "scatter_add"):
+                self.most.append(int(args[2].view(len(args[2]), -1)[:, 0].bincount().max()))
+            return function(*args, **(kwargs or {}))
+
+    points = rand(500, 3).requires_grad_()
+    padded = BallQuery(0.01, 20)(points, points), neighbor_list(points, 0.01, max_pairs=10_000)
+    with MostToOneRow() as mode:
+        sum(result.distances.sum() for result in padded).backward()
+    assert len(mode.most) == 3 and max(mode.most) < 30  # of 10,000 slots, nearly all of them unused

@@ -1,0 +1,137 @@
+"""The short versions meet the same oracles as the layers, within the limits that they state."""
+
+import math
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from gpulab.short.ball_query import ball_query
+from gpulab.short.neighbor_list import neighbor_list
+from gpulab.workbook import check_ball_query, check_neighbors, check_periodic_neighbors, read_structure
+from tests.helpers import cloud, on_side_stream, rand, real_data
+from tests.layers import test_ball_query, test_neighbor_list
+
+
+@pytest.mark.parametrize("case", sorted(test_ball_query.CASES.keys() - {"two dimensions", "radius zero"}))
+def test_the_ball_querys_known_traps(case, every_build):
+    points, queries, radius, indices, truncated = test_ball_query.CASES[case]
+    points, queries = (torch.tensor(rows, device=every_build).float().view(-1, 3) for rows in (points, queries))
+    result = ball_query(points, queries, radius, len(indices[0]))
+    assert (result.indices.tolist(), result.truncated.tolist()) == (indices, truncated)
+    assert result.counts.tolist() == [sum(index >= 0 for index in row) for row in indices]
+
+
+@given(
+    kind=st.sampled_from(["uniform", "graded", "flat", "copies"]),
+    size=st.sampled_from([0, 1, 17, 3000]),
+    radius=st.sampled_from([1e-4, 0.02, 0.2, 1e9]),
+    cap=st.sampled_from([1, 7, 300]),
+    radii_away=st.sampled_from([0, -24_000]),
+    seed=st.integers(0, 10**6),
+)
+def test_the_ball_query_agrees_with_scipy(device, kind, size, radius, cap, radii_away, seed):
+    points = cloud(kind, size, 3, seed, torch.float32).to(device) + radii_away * radius
+    queries = torch.cat([cloud(kind, 25, 3, seed + 2, torch.float32).to(device) + radii_away * radius, points[:5]])
+    indices, _, truncated = ball_query(points, queries, radius, cap)
+    check_ball_query(indices, points, queries, radius, truncated=truncated)
+
+
+@pytest.mark.parametrize("case", sorted(test_neighbor_list.CASES.keys() - {"slab"}))
+def test_the_neighbor_lists_known_traps(case, every_build):
+    x, cutoff, diagonal, options, expected = test_neighbor_list.CASES[case]
+    positions = torch.tensor([[value, 0, 0] for value in x], device=every_build).float().view(-1, 3)
+    cell = diagonal and torch.tensor(diagonal, device=every_build).float().diag()
+    batch = torch.tensor(options["batch"], device=every_build) if "batch" in options else None
+    result = neighbor_list(positions, cutoff, cell=cell, pbc=options.get("pbc"), batch=batch)
+    assert test_neighbor_list.rows(result) == expected and result.num_pairs == len(expected)
+    assert [field.dtype for field in result] == [torch.int64, torch.int32, torch.float32, torch.float32, torch.int64]
+
+
+@given(
+    sizes=st.lists(st.sampled_from([0, 1, 2, 17, 200]), min_size=1, max_size=3),
+    cutoff=st.sampled_from([0.5, 1.7, 3.5]),
+    seed=st.integers(0, 10**6),
+)
+def test_the_neighbor_list_agrees_with_ase(device, sizes, cutoff, seed):
+    sides = 1.5 * (torch.tensor(sizes) + 1) ** (1 / 3)
+    cells = ((torch.eye(3) + 0.6 * (rand(len(sizes), 3, 3, seed=seed) - 0.5)) * sides[:, None, None]).to(device)
+    pbc = rand(len(sizes), 3, seed=seed + 1) < 0.7
+    batch = torch.arange(len(sizes)).repeat_interleave(torch.tensor(sizes))[rand(sum(sizes)).argsort()].to(device)
+    positions = torch.einsum("na,nab->nb", 3 * rand(len(batch), 3, seed=seed + 2, device=device) - 1, cells[batch])
+    result = neighbor_list(positions, cutoff, cell=cells, pbc=pbc, batch=batch)
+    i, j = result.edge_index
+    assert torch.equal(batch[i], batch[j]) and (i.diff() >= 0).all()
+    test_neighbor_list.check_geometry(result, positions, cells, batch)
+    for system in batch.unique().tolist():
+        local, here, atoms = (batch == system).cumsum(0) - 1, batch[i] == system, positions[batch == system]
+        pairs = local[result.edge_index[:, here]]
+        check_periodic_neighbors(pairs, result.shifts[here], atoms, cutoff, cells[system], pbc[system])
+
+
+def test_solvated_dhfr(device):
+    structure = read_structure(real_data("periodic/5dfr_solv-cube_equil.pdb")).to(device)
+    result = neighbor_list(structure.positions, 5.0, cell=structure.cell)
+    check_neighbors(result.edge_index, structure.positions, 5.0, box=structure.cell.diag())
+
+
+def test_gradients_agree_with_brute_force_in_float64(device):
+    positions, cells, batch = test_neighbor_list.small_crystals(device)
+    inputs = positions.requires_grad_(), cells.requires_grad_()
+    shifts = torch.cartesian_prod(*[torch.arange(-4.0, 5, device=device).double()] * 3)
+    distances = (positions[None, :, None] - positions[:, None, None] + (shifts @ cells)[batch, None]).norm(dim=3)
+    expected = distances[(distances > 0) & (distances < 1.9) & (batch[:, None] == batch)[..., None]].cos().sum()
+    energy = neighbor_list(positions.float(), 1.9, cell=cells.float(), batch=batch).distances.cos().sum()
+    gradients = (torch.autograd.grad(value, inputs) for value in (energy, expected))
+    torch.testing.assert_close(*gradients, rtol=0, atol=1e-4)
+
+
+def test_side_stream(cuda):
+    points = rand(3000, 3, device=cuda)
+    check_ball_query(on_side_stream(lambda p: ball_query(p, p, 0.1, 8), points).indices, points, points, 0.1)
+    check_neighbors(on_side_stream(lambda p: neighbor_list(p, 0.1), points).edge_index, points, 0.1)
+
+
+P, C, B = rand(4, 3), torch.eye(3), torch.tensor([0, 0, 1, 1])
+
+
+@pytest.mark.parametrize(
+    "change, message",
+    [
+        ({"points": P.double()}, "points must be a float32"),
+        ({"queries": P[:, :2]}, r"queries.*shape \(N, 3\)"),
+        ({"queries": P.to("meta")}, "queries must be on cpu"),
+        ({"points": P * math.nan}, "must be finite"),
+        ({"queries": P + 30_000}, "30,000 radii"),
+        ({"radius": 0}, "radius must be"),
+        ({"max_points": 1025}, "max_points must be"),
+    ],
+)
+def test_the_ball_query_enforces_its_limits(change, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        ball_query(**{"points": P, "queries": P, "radius": 1, "max_points": 2, **change})
+
+
+@pytest.mark.parametrize(
+    "change, message",
+    [
+        ({"positions": P.double()}, "positions must be a float32"),
+        ({"positions": P + 10_000}, "10,000 cutoffs"),
+        ({"positions": P * math.nan}, "must be finite"),
+        ({"positions": rand(10_001, 3), "cutoff": 2}, "100,010,000 pairs"),
+        ({"cutoff": -1}, "cutoff must be"),
+        ({"cell": C[0]}, "cell must be a float32"),
+        ({"cell": 0 * C}, "thick"),
+        ({"cell": 0.09 * C}, "thick"),
+        ({"cell": 1e5 * C}, "10,000 cutoffs"),
+        ({"pbc": True}, "cell=None"),
+        ({"cell": C.expand(2, 3, 3)}, "batch must be"),
+        ({"cell": C[None], "batch": B}, "each must have a cell"),
+        ({"batch": -B}, "batch must name"),
+        ({"batch": B * 2**15}, "32,767"),
+    ],
+)
+def test_the_neighbor_list_enforces_its_limits(change, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        neighbor_list(**{"positions": P, "cutoff": 1, **change})
