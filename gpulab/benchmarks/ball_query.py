@@ -1,4 +1,4 @@
-"""The ball query beside scipy's KD-tree and PhysicsNeMo's radius search. Every time includes the build."""
+"""The ball query beside two KD-trees and PhysicsNeMo's radius search. Times include the build, unless it is kept."""
 
 import importlib
 import math
@@ -10,8 +10,10 @@ from unittest import mock
 import torch
 from scipy.spatial import KDTree
 
-from gpulab import ball_pairs, ball_query
+from gpulab import PointIndex, ball_pairs, ball_query
+from gpulab.benchmarks.awkward import AWKWARD, awkward_cloud
 from gpulab.benchmarks.runner import Workload, if_available
+from gpulab.short import ball_query as short
 from gpulab.workbook.files import data_folder
 from gpulab.workbook.geometry import ahmed_body, grid_around, read_points
 from gpulab.workbook.timing import Contenders
@@ -58,12 +60,35 @@ def uneven(kind: str) -> Problem:
     return points, points, 0.5 if kind == "small clouds" else 0.05, 16
 
 
+def awkward(kind: str) -> Problem:
+    points = awkward_cloud(kind, 100_000)
+    return points, points, 1.0, 16
+
+
+def huge_coordinates() -> Problem:
+    """Their squares are beyond float32's range."""
+    points, queries, radius, _ = uniform(100_000)
+    return 1e22 * points.double(), 1e22 * queries.double(), 1e22 * radius, 16
+
+
+def equal_points() -> Problem:
+    return torch.ones(25_000, 3), torch.ones(2_000, 3), 1.0, 4096
+
+
 def with_scipy(problem: Problem, **options: object) -> Callable[[], object]:
     points, queries, radius, cap = problem
     # scipy has no batches: moving the clouds apart and searching once is far faster than a loop.
     apart = 10 * torch.arange(len(points))[:, None, None] if points.ndim == 3 else 0
     data, probes = ((cloud.double() + apart).reshape(-1, 3).numpy() for cloud in (points, queries))
     return lambda: KDTree(data, **options).query(probes, cap, distance_upper_bound=radius, workers=-1)
+
+
+@if_available
+def with_pykdtree(points: torch.Tensor, queries: torch.Tensor, radius: float, cap: int) -> Callable[[], object]:
+    tree = importlib.import_module("pykdtree.kdtree").KDTree
+    apart = 10 * torch.arange(len(points))[:, None, None] if points.ndim == 3 else 0
+    data, probes = ((cloud + apart).reshape(-1, 3).numpy() for cloud in (points, queries))
+    return lambda: tree(data, leafsize=32).query(probes, cap, distance_upper_bound=radius, sqr_dists=True)
 
 
 @if_available
@@ -81,15 +106,33 @@ def with_physicsnemo(points: torch.Tensor, queries: torch.Tensor, radius: float,
 
 
 def workloads(device: torch.device, full: bool) -> Iterator[Workload]:
-    def nearest(make: Callable[[], Problem]) -> Contenders:
+    def nearest(make: Callable[[], Problem], **others: Callable[..., object]) -> Contenders:
         points, queries, radius, cap = problem = make()
-        ours = partial(ball_query, points.to(device), queries.to(device), radius, cap)
-        return {"scipy": with_scipy(problem), "scipy, tuned": with_scipy(problem, **TUNED), "gpulab": ours}
+        args = points.to(device), queries.to(device), radius, cap
+        return {
+            "scipy": with_scipy(problem),
+            "scipy, tuned": with_scipy(problem, **TUNED),
+            "pykdtree": with_pykdtree(*problem),
+            "gpulab": partial(ball_query, *args),
+            **{f"gpulab, {name}": partial(search, *args) for name, search in others.items()},
+        }
 
     def first_found(make: Callable[[], Problem]) -> Contenders:
         points, queries, radius, cap = make()
         args = points.to(device), queries.to(device), radius, cap
         return {"PhysicsNeMo": with_physicsnemo(*args), "gpulab": partial(ball_query, *args, select="any")}
+
+    def car_in_its_grid() -> Contenders:
+        """DoMINO also searches the other way: its fixed grid is the points, and vertices are the queries."""
+        vertices, grid, radius, cap = car(1, 0.1, 32)
+        chosen = torch.randperm(len(vertices), generator=torch.Generator().manual_seed(0))[:8_000]
+        grid, args = grid.to(device), (vertices[chosen].to(device), radius, cap)
+        return {
+            "PhysicsNeMo": with_physicsnemo(grid, *args),
+            "gpulab": partial(ball_query, grid, *args, select="any"),
+            "gpulab, PointIndex": partial(ball_query, PointIndex(grid), *args, select="any"),
+            "gpulab, PointIndex, nearest": partial(ball_query, PointIndex(grid), *args),
+        }
 
     def pairs() -> Contenders:
         points, queries, radius, _ = uniform(200_000)
@@ -110,12 +153,18 @@ def workloads(device: torch.device, full: bool) -> Iterator[Workload]:
         f"{body}-wide": (2**13, partial(car, 64, 1.0, 128)),
     }
     for name, (size, make) in problems.items():
-        yield Workload(f"nearest, {name}", size, partial(nearest, make))
+        yield Workload(f"nearest, {name}", size, partial(nearest, make, short=short.ball_query))
     for name, (size, make) in problems.items():
         yield Workload(f"any, {name}", size, partial(first_found, make))
     for kind in ("graded", "clusters", "outliers", "duplicates", "small clouds"):
         yield Workload(f"nearest, {kind}", 100_000, partial(nearest, partial(uneven, kind)), 5)
+    yield Workload(f"any, {body} in its grid", 8_000, car_in_its_grid)
     yield Workload("pairs, uniform", 200_000, pairs, 5)
+    hard_problems: dict[str, tuple[int, Callable[[], Problem]]]
+    hard_problems = {kind: (100_000, partial(awkward, kind)) for kind in AWKWARD}
+    hard_problems |= {"float64 at 1e22": (100_000, huge_coordinates), "equal points": (2_000, equal_points)}
+    for name, (size, make) in hard_problems.items():
+        yield Workload(f"awkward, {name}", size, partial(nearest, make, any=partial(ball_query, select="any")), 5)
     if full:
         yield Workload("nearest, uniform x 10", 2_000_000, partial(nearest, partial(uniform, 2_000_000)), 3)
 
@@ -129,7 +178,9 @@ def counted_workloads() -> Iterator[Workload]:
     def contenders(make: Callable[[], Problem], select: str) -> Contenders:
         problem = make()
         ours = {"gpulab": partial(ball_query, *problem, select=select)}
-        return {**ours, "PhysicsNeMo": with_physicsnemo(*problem)} if select == "any" else ours
+        if select == "nearest":
+            return {**ours, "gpulab, short": partial(short.ball_query, *problem)}
+        return {**ours, "PhysicsNeMo": with_physicsnemo(*problem)}
 
     for select in ("any", "nearest"):
         yield Workload(f"counted, small uniform, {select}", 2**14, partial(contenders, partial(uniform, 2**14), select))

@@ -9,8 +9,10 @@ import numpy as np
 import torch
 
 from gpulab import NeighborList, neighbor_list
+from gpulab.benchmarks.awkward import AWKWARD, awkward_cloud
 from gpulab.benchmarks.runner import Workload, if_available
 from gpulab.models import SchNet
+from gpulab.short import neighbor_list as short
 from gpulab.workbook.files import data_folder
 from gpulab.workbook.structures import Structure, benchmark_molecules, bundled_structure, read_structure
 from gpulab.workbook.timing import Contenders
@@ -69,6 +71,15 @@ def tiled(structure: Structure, times: tuple[int, int, int]) -> Structure:
     return Structure(structure.numbers.repeat(len(offsets)), positions, structure.cell * torch.tensor(times)[:, None])
 
 
+def awkward_atoms(kind: str) -> torch.Tensor:
+    return CUTOFF * awkward_cloud(kind, 20_000)
+
+
+def sparse_gas() -> torch.Tensor:
+    """Two million atoms with hardly a pair, so that the peak memory is all scratch."""
+    return 1000 * CUTOFF * torch.rand(2_000_000, 3, generator=torch.Generator().manual_seed(0))
+
+
 def workloads(device: torch.device, full: bool) -> Iterator[Workload]:
     def searches(structure: Structure, copies: int) -> Contenders:
         _, positions, systems = structure.to(device).repeat(copies)
@@ -78,6 +89,7 @@ def workloads(device: torch.device, full: bool) -> Iterator[Workload]:
             "vesin": with_vesin([structure.positions] * copies, structure.cell),
             "vesin, no copy": with_vesin([structure.positions] * copies, structure.cell, copy=False),
             "gpulab": ours,
+            "gpulab, short": partial(short.neighbor_list, positions, CUTOFF, cell=cell, batch=batch),
             "torchmd-net": with_torchmd(positions, cell, batch, int(ours().num_pairs)),
             "nvalchemi (indices only)": with_nvalchemi(positions, cell, batch),
         }
@@ -99,6 +111,22 @@ def workloads(device: torch.device, full: bool) -> Iterator[Workload]:
             "vesin, no copy": with_vesin(frames, structure.cell, copy=False, skin=SKIN),
             "gpulab": partial(run, NeighborList(CUTOFF, skin=SKIN)),
             "gpulab, no skin": partial(run, NeighborList(CUTOFF)),
+        }
+
+    def against_vesin(make: Callable[[], torch.Tensor]) -> Contenders:
+        positions = make()
+        return {"vesin": with_vesin([positions], None), "gpulab": partial(neighbor_list, positions.to(device), CUTOFF)}
+
+    def backward(structure: Structure) -> Contenders:
+        """Forces and the cell's gradient, beside autograd through the same formula on the same pairs."""
+        assert structure.cell is not None
+        positions, cell = (given.to(device).clone().requires_grad_() for given in (structure.positions, structure.cell))
+        pairs = neighbor_list(positions, CUTOFF, cell=cell)
+        i, j = pairs.edge_index
+        vectors = positions.index_select(0, j) - positions.index_select(0, i) + pairs.shifts.float() @ cell
+        return {
+            name: partial(torch.autograd.grad, distances.square().sum(), (positions, cell), retain_graph=True)
+            for name, distances in (("plain torch", vectors.norm(dim=1)), ("gpulab", pairs.distances))
         }
 
     def inference(structure: Structure) -> Contenders:
@@ -132,6 +160,11 @@ def workloads(device: torch.device, full: bool) -> Iterator[Workload]:
         )
     for name, structure in ((protein, dhfr), (water, solvated)):
         yield Workload(f"40 steps with a skin, {name}", len(structure.numbers), partial(trajectory, structure), 5)
+    yield Workload(f"backward, {water}", len(solvated.numbers), partial(backward, solvated))
+    for kind in AWKWARD:
+        yield Workload(f"awkward, {kind}", 20_000, partial(against_vesin, partial(awkward_atoms, kind)), 5)
+    if full:
+        yield Workload("awkward, a sparse gas", 2_000_000, partial(against_vesin, sparse_gas), 3)
     yield Workload(f"inference, {protein}", len(dhfr.numbers), partial(inference, dhfr), 5)
 
 
@@ -142,6 +175,7 @@ def counted_workloads() -> Iterator[Workload]:
     def contenders() -> Contenders:
         return {
             "gpulab": partial(neighbor_list, positions, CUTOFF, cell=cell),
+            "gpulab, short": partial(short.neighbor_list, positions, CUTOFF, cell=cell),
             "nvalchemi (indices and shifts only)": with_nvalchemi(positions, cell, None, method="cell_list"),
         }
 

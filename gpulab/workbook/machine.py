@@ -12,7 +12,7 @@ import torch
 
 LIBRARIES = (
     "gpulab torch warp-lang triton transformer_engine numpy scipy dgl torch-geometric "
-    "vesin nvidia-physicsnemo nvalchemi-toolkit-ops torchmd-net"
+    "vesin pykdtree nvidia-physicsnemo nvalchemi-toolkit-ops torchmd-net"
 )
 Device = torch.device | str
 
