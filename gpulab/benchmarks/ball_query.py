@@ -146,7 +146,7 @@ def workloads(device: torch.device, full: bool) -> Iterator[Workload]:
         }
 
     body = body_name()
-    problems = {
+    problems: dict[str, tuple[int, Callable[[], Problem]]] = {
         "uniform": (200_000, partial(uniform, 200_000)),
         f"{body}-fine": (2**19, partial(car, 1, 0.05, 16)),
         f"{body}-mid": (2**16, partial(car, 8, 0.25, 32)),
