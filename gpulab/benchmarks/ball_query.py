@@ -84,8 +84,10 @@ def with_scipy(problem: Problem, **options: object) -> Callable[[], object]:
 
 
 @if_available
-def with_pykdtree(points: torch.Tensor, queries: torch.Tensor, radius: float, cap: int) -> Callable[[], object]:
+def with_pykdtree(points: torch.Tensor, queries: torch.Tensor, radius: float, cap: int) -> Callable[[], object] | str:
     tree = importlib.import_module("pykdtree.kdtree").KDTree
+    if cap > 1024:
+        return "it takes over 20 s for so many equal points"
     apart = 10 * torch.arange(len(points))[:, None, None] if points.ndim == 3 else 0
     data, probes = ((cloud + apart).reshape(-1, 3).numpy() for cloud in (points, queries))
     return lambda: tree(data, leafsize=32).query(probes, cap, distance_upper_bound=radius, sqr_dists=True)
@@ -145,6 +147,14 @@ def workloads(device: torch.device, full: bool) -> Iterator[Workload]:
             "gpulab": partial(ball_pairs, points.to(device), queries.to(device), radius),
         }
 
+    def ten_times(select: str) -> Contenders:
+        contenders = {}
+        for size in (200_000, 2_000_000):
+            points, queries, radius, cap = uniform(size)
+            args = points.to(device), queries.to(device), radius, cap
+            contenders[f"{size:,} points"] = partial(ball_query, *args, select=select)
+        return contenders
+
     body = body_name()
     problems: dict[str, tuple[int, Callable[[], Problem]]] = {
         "uniform": (200_000, partial(uniform, 200_000)),
@@ -166,7 +176,8 @@ def workloads(device: torch.device, full: bool) -> Iterator[Workload]:
     for name, (size, make) in hard_problems.items():
         yield Workload(f"awkward, {name}", size, partial(nearest, make, any=partial(ball_query, select="any")), 5)
     if full:
-        yield Workload("nearest, uniform x 10", 2_000_000, partial(nearest, partial(uniform, 2_000_000)), 3)
+        for select in ("nearest", "any"):
+            yield Workload(f"ten times the size, {select}", 2_000_000, partial(ten_times, select), 3)
 
 
 def small_car() -> Problem:

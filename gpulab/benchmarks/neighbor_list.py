@@ -85,11 +85,12 @@ def workloads(device: torch.device, full: bool) -> Iterator[Workload]:
         _, positions, systems = structure.to(device).repeat(copies)
         cell, batch = structure.to(device).cell, systems if copies > 1 else None
         ours = partial(neighbor_list, positions, CUTOFF, cell=cell, batch=batch)
+        plain = partial(short.neighbor_list, positions, CUTOFF, cell=cell, batch=batch)
         return {
             "vesin": with_vesin([structure.positions] * copies, structure.cell),
             "vesin, no copy": with_vesin([structure.positions] * copies, structure.cell, copy=False),
             "gpulab": ours,
-            "gpulab, short": partial(short.neighbor_list, positions, CUTOFF, cell=cell, batch=batch),
+            "gpulab, short": plain if len(positions) < 500_000 else "it would need about 8 GB",
             "torchmd-net": with_torchmd(positions, cell, batch, int(ours().num_pairs)),
             "nvalchemi (indices only)": with_nvalchemi(positions, cell, batch),
         }
