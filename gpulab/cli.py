@@ -98,7 +98,8 @@ def make_parser() -> argparse.ArgumentParser:
     sub.add_argument("--strict", action="store_true", help="exit with 1 unless all of them work")
     sub.set_defaults(run=doctor)
 
-    sub = commands.add_parser("export", help="print a layer as one self-contained file")
+    about = "Print a layer as one self-contained file. To keep it: gpulab export ball_query > my_ball_query.py"
+    sub = commands.add_parser("export", help="print a layer as one self-contained file", description=about)
     sub.add_argument("layer", choices=list(LAYERS))
     sub.add_argument("--short", action="store_true", help="a search in plain Warp, with limits, to read in one sitting")
     sub.set_defaults(run=export)

@@ -90,7 +90,7 @@ def workloads(device: torch.device, full: bool) -> Iterator[Workload]:
             "vesin": with_vesin([structure.positions] * copies, structure.cell),
             "vesin, no copy": with_vesin([structure.positions] * copies, structure.cell, copy=False),
             "gpulab": ours,
-            "gpulab, short": plain if len(positions) < 500_000 else "it would need about 8 GB",
+            "gpulab, short": plain if len(positions) < 500_000 else "over its limit of 30 million pairs",
             "torchmd-net": with_torchmd(positions, cell, batch, int(ours().num_pairs)),
             "nvalchemi (indices only)": with_nvalchemi(positions, cell, batch),
         }

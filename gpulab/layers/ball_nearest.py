@@ -102,11 +102,11 @@ def nearest_kernel(dtype: torch.dtype) -> wp.Kernel:
 
     @wp.func
     def farther(a: wp.int64, b: wp.int64, tree: Tree, center: vec3) -> bool:
-        if wp.static(dropped_bits > 0):  # what ties in the leading bits is measured again
-            if (a ^ b) >> wp.int64(32) == 0:
-                difference = wp.length_sq(tree.points[int(a)] - center) - wp.length_sq(tree.points[int(b)] - center)
-                return difference > 0.0 or (difference == 0.0 and a > b)
-        return a > b
+        if dropped_bits == 0 or (a ^ b) >> wp.int64(32) != 0:
+            return a > b
+        # What ties in the leading bits is measured again.
+        difference = wp.length_sq(tree.points[int(a)] - center) - wp.length_sq(tree.points[int(b)] - center)
+        return difference > 0.0 or (difference == 0.0 and a > b)
 
     @wp.func
     def sift_down(heap: wp.array[wp.int64], size: int, hole: int, key: wp.int64, tree: Tree, center: vec3):

@@ -27,21 +27,20 @@ class Neighborhoods(NamedTuple):
 
 
 def parse_clouds(points: Any, points_batch: Any, queries: Any, queries_batch: Any) -> tuple[Cloud, Cloud]:
-    if isinstance(points, PointIndex) and points_batch is not None:
+    indexed = isinstance(points, PointIndex)
+    if indexed and points_batch is not None:
         raise ValueError("a PointIndex has its own batch: give points_batch to PointIndex(points, batch) instead")
-    if isinstance(points, PointIndex):
-        cloud = points._cloud
-    else:
-        cloud = parse_cloud("points", points, "points_batch", points_batch)
+    cloud = points._cloud if indexed else parse_cloud("points", points, "points_batch", points_batch)
     probes, points = parse_cloud("queries", queries, "queries_batch", queries_batch), cloud.given
     if queries.device != points.device:
         raise ValueError(f"queries must be on {points.device} like the points, got {queries.device}")
     if queries.dtype != points.dtype:
         raise TypeError(f"queries must have the dtype of points, {points.dtype}, got {queries.dtype}")
     if queries.shape[:-2] != points.shape[:-2] or queries.shape[-1] != points.shape[-1]:
-        raise ValueError(
-            f"queries must match points, {tuple(points.shape)}, but for its rows, got {tuple(queries.shape)}"
-        )
+        expected = ", ".join(map(str, (*points.shape[:-2], "Q", points.shape[-1])))
+        raise ValueError(f"queries must have shape ({expected}) to match points, got {tuple(queries.shape)}")
+    if indexed and (cloud.batch is None) != (probes.batch is None):
+        raise ValueError("queries_batch must be given if the PointIndex was made with a batch, and only then")
     if (cloud.batch is None) != (probes.batch is None):
         given = "points_batch" if probes.batch is None else "queries_batch"
         raise ValueError(f"points_batch and queries_batch go together, got only {given}")

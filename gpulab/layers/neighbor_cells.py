@@ -214,7 +214,7 @@ def atom_kernels(dtype: torch.dtype) -> SimpleNamespace:
         while not walk.finished and (hits <= LONG_ROW or hits - wp.int64(1) <= budget_of(search.atoms.tally)):
             hits += wp.int64(save_hits(search, walk))
             rounds += 1
-        if rounds > 1:  # the first rows were overwritten
+        if rounds > 1:  # the first rows were overwritten. No saved mask is empty, so an empty one can say so.
             search.saved.numbers[walk.atom * search.saved_rows] = wp.int64(0)
         pairs = wp.max(hits - wp.int64(1), wp.int64(0))  # one hit is the atom itself
         search.atoms.tally[walk.atom] = pairs
@@ -229,9 +229,9 @@ def atom_kernels(dtype: torch.dtype) -> SimpleNamespace:
             return
         pair, end = pairs_of(search.atoms.tally, i)
         first_row = i * search.saved_rows
-        overwritten = pair < end and int(search.saved.numbers[first_row] & ~SHIFTED) == 0
+        overwritten = pair < end and int(search.saved.numbers[first_row] & ~SHIFTED) == 0  # the first mask is empty
         while pair < end:
-            if overwritten:
+            if overwritten:  # search again, a round at a time
                 save_hits(search, walk)
             row, pack, hits, image_shift = int(first_row), wp.int32(0), wp.int32(0), wp.vec3i()
             while pair < end and (hits != 0 or row < first_row + search.saved_rows):

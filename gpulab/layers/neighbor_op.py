@@ -26,7 +26,7 @@ def neighbor_list_op(
     max_pairs: int | None,
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor]:
     call = Call(positions, cell, pbc, batch, cutoff, half, max_pairs)
-    if len(positions) <= (ALL_PAIRS_ATOMS if cell is None else 0):
+    if len(positions) == 0 or (cell is None and len(positions) <= ALL_PAIRS_ATOMS):
         atoms, candidates = anchored_atoms(call, positions, leeway=0.0), set_fields(Candidates(), every_pair=True)
         outputs = filter_candidates(call, atoms, candidates, count=len(positions) ** 2)
     else:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 import warp as wp
 
-from gpulab.layers.search.checks import MAX_ROWS, check_count
+from gpulab.layers.search.checks import MAX_ROWS
 from gpulab.layers.search.cpu import allocate
 from gpulab.layers.search.launch import KERNEL_OPTIONS, launch, on_cuda_path, per_precision, set_fields
 from gpulab.layers.search.packs import load, load_wide, store
@@ -27,7 +27,8 @@ class Call(NamedTuple):
 
 @wp.struct
 class Records:
-    """A list of pairs, or of packs with hits. Most have no shift, and then cost only one store and one load."""
+    """Each record is two numbers and a shift: the atoms `i` and `j` of a pair, or a pack and the mask of its hits.
+    Most have no shift, and then cost only one store and one load."""
 
     numbers: wp.array[wp.int64]
     shifts: wp.array[wp.vec3i]
@@ -198,7 +199,8 @@ def pair_bytes(positions: torch.Tensor) -> int:
 def fill_atoms(atoms: Any, call: Call, tally_rows: int) -> None:
     positions, cell, pbc, batch, cutoff, half, max_pairs = call
     limit = pair_limit(pair_bytes(positions), positions.device)
-    check_count("max_pairs", max_pairs or 0, 0, limit)
+    if max_pairs is not None and max_pairs > limit:
+        raise ValueError(f"max_pairs={max_pairs:,} is over the limit of {limit:,} (half of the device's memory)")
     atoms.cutoff, atoms.half, atoms.fixed_shape = cutoff, half, max_pairs is not None
     atoms.may_wait = max_pairs is None or not on_cuda_path(positions.device)
     tally = new_tally(tally_rows, limit if atoms.may_wait else 2**62, positions.device)

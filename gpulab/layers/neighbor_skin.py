@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from gpulab.layers.neighbor_op import neighbor_list_op, pair_gradients, save_pairs
-from gpulab.layers.neighbor_pairs import Call, Candidates, anchored_atoms, filter_candidates
+from gpulab.layers.neighbor_pairs import SHIFTED, Call, Candidates, anchored_atoms, filter_candidates
 from gpulab.layers.search.launch import set_fields
 
 
@@ -20,7 +20,9 @@ def holds_real_values(call: Call) -> bool:
 
 
 def layout_of(call: Call) -> list[Any]:
-    return [(value.shape, value.dtype, value.device) if isinstance(value, torch.Tensor) else value for value in call]
+    """What the candidates depend on, apart from the tensors' values."""
+    values = call._replace(max_pairs=None)
+    return [(value.shape, value.dtype, value.device) if isinstance(value, torch.Tensor) else value for value in values]
 
 
 class Skin:
@@ -31,7 +33,7 @@ class Skin:
         self.thickness = thickness
         reach = (call.cutoff + thickness) * (1 + 1e-5)  # rounding must not eat into the skin
         _, _, (i, j), self.shifts, _ = neighbor_list_op(*call._replace(cutoff=reach, max_pairs=None))
-        self.numbers = j.add(i, alpha=2**32).add_(0 if call.cell is None else 2**31)  # the records of `Records`
+        self.numbers = i << 32 | j | (0 if call.cell is None else int(SHIFTED))  # as `write_record` stores them
 
     def filter(self, call: Call, thickness: float) -> Any:
         """The outputs for `call`, or None if the candidates may be missing one of its pairs."""
@@ -40,7 +42,8 @@ class Skin:
         atoms = anchored_atoms(call, self.call.positions, leeway=thickness / 2)
         for now, then in ((call.cell, self.call.cell), (call.pbc, self.call.pbc), (call.batch, self.call.batch)):
             if now is not None and then is not None:
-                atoms.tally.tensor[-1:].masked_fill_(now.ne(then).any(), -1)
+                same = now.isclose(then, rtol=0, atol=0, equal_nan=True)  # the row of an open axis may hold a NaN
+                atoms.tally.tensor[-1:].masked_fill_(~same.all(), -1)
         candidates = Candidates()
         set_fields(candidates.records, numbers=self.numbers, shifts=self.shifts)
         return filter_candidates(call, atoms, candidates, len(self.numbers))
@@ -54,9 +57,9 @@ class SearchWithSkin(torch.autograd.Function):
         call, layer = Call(*arguments[:-1]), arguments[-1]
         if outputs := layer._candidates and layer._candidates.filter(call, layer.skin):
             return outputs
-        layer._candidates = Skin(call, layer.skin)
+        layer._candidates = skin = Skin(call, layer.skin)
         layer.searches += 1
-        return layer._candidates.filter(call, layer.skin)
+        return skin.filter(call, layer.skin)
 
     setup_context = staticmethod(save_pairs)
     backward = staticmethod(pair_gradients)

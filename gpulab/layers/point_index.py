@@ -38,7 +38,7 @@ def parse_cloud(name: str, given: Any, batch_name: str, batch: Any) -> Cloud:
 
 class PointIndex:
     """Stands in for `points` and `points_batch` in `ball_query`, `ball_pairs` and `BallQuery`, and builds nothing
-    twice. It keeps a copy, so a later change to `points` does not reach it."""
+    twice. It keeps a copy, so a later change to `points` does not reach it: make a new one after they move."""
 
     def __init__(self, points: torch.Tensor, batch: torch.Tensor | None = None) -> None:
         parse_cloud("points", points, "batch", batch)
@@ -55,9 +55,11 @@ class PointIndex:
 def built_once(points: torch.Tensor, key: Hashable, build: Callable[[], Any]) -> Any:
     """`build()`, or what it gave before if the points are a `PointIndex`'s."""
     kept = getattr(points, "kept_structures", {})
-    if key not in kept:
-        kept[key] = build()
-    return kept[key]
+    if key in kept:
+        return kept[key]
+    if points.is_cuda and torch.cuda.is_current_stream_capturing():
+        return build()  # not kept: a graph's kernels only run when it is replayed
+    return kept.setdefault(key, build())
 
 
 def grid_for(points: torch.Tensor, batch: torch.Tensor | None, radius: float) -> Any:

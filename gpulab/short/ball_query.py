@@ -5,6 +5,7 @@ Limits, all checked: float32 points `(N, 3)` and queries `(Q, 3)`, within 30,000
 from 1e-15 to 1e15; `max_points` up to 1,024. There are no batches, a CPU uses one core, and CUDA waits once.
 """
 
+import functools
 from typing import NamedTuple
 
 import torch
@@ -12,8 +13,9 @@ import warp as wp
 
 __all__ = ["BallQueryResult", "ball_query"]
 
-MAX_RADII = 30_000  # from the origin, so that a cell's number along an axis fits in 16 bits
-MIDDLE = 2**15  # the number of the cell at the origin, which keeps all of them positive
+MAX_RADII = 30_000  # from the origin, so that a cell's number fits in 16 bits
+MIDDLE = 2**15  # the number of the cell at the origin, so that none is negative
+MARGIN = 1.01  # cells are a little wider than the radius, to cover rounding
 MAX_POINTS = 1024  # inserting into a sorted row is slow for more
 
 
@@ -25,7 +27,7 @@ class BallQueryResult(NamedTuple):
 
 @wp.struct
 class SortedPoints:
-    keys: wp.array[wp.int64]  # of their cells, ascending, and then one that is larger than any
+    keys: wp.array[wp.int64]  # ascending; an extra, huge one ends every scan
     points: wp.array[wp.vec3]
     rows: wp.array[wp.int64]  # where each was before the sort
 
@@ -39,10 +41,10 @@ class Nearest:
 
 @wp.func
 def cell_key(point: wp.vec3, radius: float, step: wp.vec3i) -> wp.int64:
-    """One number for the cell `step` away from a point's own. Cells that follow each other along z do so here too."""
+    """The x, y and z of the cell `step` away from a point's own, in one number. A step along z adds 1 to it."""
     key = wp.int64(0)
     for axis in range(3):
-        number = int(wp.floor(point[axis] / (1.01 * radius)))  # a little wider than the radius, to cover rounding
+        number = int(wp.floor(point[axis] / (MARGIN * radius)))
         key = key << wp.int64(16) | wp.int64(number + step[axis] + MIDDLE)
     return key
 
@@ -56,7 +58,7 @@ def key_points(points: wp.array[wp.vec3], radius: float, keys: wp.array[wp.int64
 
 @wp.func
 def insert(out: Nearest, query: int, kept: int, square: float, index: wp.int64) -> None:
-    """Make room in a sorted row by moving the farther points up. The last one falls off a full row."""
+    """Add a point to a sorted row that holds `kept`, by moving the farther ones up. The last falls off a full row."""
     squares, indices, slot = out.squares[query], out.indices[query], wp.int32(kept)
     while slot > 0 and (squares[slot - 1] > square or (squares[slot - 1] == square and indices[slot - 1] > index)):
         if slot < indices.shape[0]:
@@ -72,7 +74,8 @@ def insert(out: Nearest, query: int, kept: int, square: float, index: wp.int64) 
 def keep_nearest(cloud: SortedPoints, queries: SortedPoints, radius: float, out: Nearest) -> None:
     """A thread for each query. They are sorted too, so that the 32 threads of a warp read the same points."""
     center, query, found = queries.points[wp.tid()], int(queries.rows[wp.tid()]), wp.int32(0)
-    for column in range(9):  # of three cells along z, whose points are one run of slots
+    # The 27 cells are 9 columns of 3. A column's keys are consecutive, so its points are too.
+    for column in range(9):
         first_key = cell_key(center, radius, wp.vec3i(column // 3 - 1, column % 3 - 1, -1))
         slot = wp.lower_bound(cloud.keys, first_key)
         while cloud.keys[slot] < first_key + wp.int64(3):
@@ -84,8 +87,13 @@ def keep_nearest(cloud: SortedPoints, queries: SortedPoints, radius: float, out:
     out.found[query] = wp.int64(found)
 
 
+# Wrappers are kept, because dropping one unregisters its stream from Warp.
+warp_stream = functools.cache(wp.stream_from_torch)
+
+
 def launch(kernel: wp.Kernel, threads: int, device: torch.device, *inputs: object) -> None:
-    stream = wp.stream_from_torch(device) if device.type == "cuda" else None  # in turn with torch's own work
+    """On CUDA, use torch's stream, so that the kernel runs after the torch calls that make its inputs."""
+    stream = warp_stream(torch.cuda.current_stream(device)) if device.type == "cuda" else None
     wp.launch(kernel, threads, inputs, device=str(device), stream=stream, block_dim=32)
 
 
@@ -103,13 +111,14 @@ def sort_points(points: torch.Tensor, radius: float) -> SortedPoints:
 def check_query(points: torch.Tensor, queries: torch.Tensor, radius: float, max_points: int) -> None:
     for name, given in (("points", points), ("queries", queries)):
         if not isinstance(given, torch.Tensor) or given.dtype != torch.float32 or given.shape[1:] != (3,):
-            raise TypeError(f"{name} must be a float32 tensor of shape (N, 3)")
+            got = (given.dtype, given.shape) if isinstance(given, torch.Tensor) else type(given)
+            raise TypeError(f"{name} must be a float32 tensor of shape (N, 3), got {got}")
     if queries.device != points.device:
         raise ValueError(f"queries must be on {points.device} like the points, got {queries.device}")
-    if not 1e-15 <= radius <= 1e15:
-        raise ValueError(f"radius must be from 1e-15 to 1e15, got {radius}")
-    if not 1 <= max_points <= MAX_POINTS:
-        raise ValueError(f"max_points must be from 1 to {MAX_POINTS:,}, got {max_points}")
+    if not (isinstance(radius, int | float) and 1e-15 <= radius <= 1e15):
+        raise ValueError(f"radius must be a Python number from 1e-15 to 1e15, got {radius!r}")
+    if not (type(max_points) is int and 1 <= max_points <= MAX_POINTS):
+        raise ValueError(f"max_points must be an int from 1 to {MAX_POINTS:,}, got {max_points!r}")
     if not (torch.cat([points, queries]).abs() <= MAX_RADII * radius).all():
         raise ValueError(f"points and queries must be finite, and within {MAX_RADII:,} radii of the origin")
 

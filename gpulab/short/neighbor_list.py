@@ -1,11 +1,12 @@
 """The atoms are wrapped into their periodic cell, and sorted into bins as wide as the cutoff. A thread for each atom
 searches the 27 bins around each of its images: once to count its pairs, and once to write them. torch computes the
-vectors, and so autograd supplies the gradients.
+vectors, and so autograd supplies the gradients. Both work in float64, because long vectors cancel across a cell.
 
-Limits, all checked: float32; up to 32,768 systems and 100 million pairs; atoms and cells within 10,000 cutoffs of
-the origin; cells at least a tenth of the cutoff thick, along open axes too. A CPU uses one core, and CUDA waits.
+Limits, all checked: float32; a cutoff from 1e-15 to 1e15; 32,768 systems; 30 million pairs; atoms and cells within
+10,000 cutoffs of the origin; cells at least a tenth of the cutoff thick. A CPU uses one core, and CUDA waits.
 """
 
+import functools
 from typing import Any, NamedTuple
 
 import torch
@@ -13,10 +14,10 @@ import warp as wp
 
 __all__ = ["NeighborListResult", "neighbor_list"]
 
-MAX_CUTOFFS = 10_000  # from the origin, so that a bin's number along an axis fits in 16 bits
-MIDDLE = 2**15  # the number of the bin at the origin, which keeps all of them positive
+MAX_CUTOFFS = 10_000  # from the origin, so that a bin's number fits in 16 bits
+MIDDLE = 2**15  # the number of the bin at the origin, so that none is negative
 MAX_SYSTEMS = 2**15  # what three such numbers leave of a 64-bit key
-MAX_PAIRS = 10**8
+MAX_PAIRS = 30_000_000
 MARGIN = 1.01  # bins are a little wider than the cutoff, to cover rounding
 
 
@@ -30,13 +31,13 @@ class NeighborListResult(NamedTuple):
 
 @wp.struct
 class Atoms:
-    cutoff: float
-    cells: wp.array[wp.mat33]
+    cutoff: wp.float64
+    cells: wp.array[wp.mat33d]
     batch: wp.array[wp.int64]
-    wrapped: wp.array[wp.vec3]  # the positions, moved into the cell
-    first_image: wp.array[wp.vec3i]  # the range of images that each atom's sphere reaches
+    wrapped: wp.array[wp.vec3d]  # the positions, moved into the cell
+    first_image: wp.array[wp.vec3i]  # the range that each atom's sphere reaches
     last_image: wp.array[wp.vec3i]
-    keys: wp.array[wp.int64]  # of their bins, ascending, and then one that is larger than any
+    keys: wp.array[wp.int64]  # ascending; an extra, huge one ends every scan
     order: wp.array[wp.int64]  # the atom of each key
 
 
@@ -48,11 +49,11 @@ class Pairs:
 
 
 @wp.func
-def bin_key(system: wp.int64, position: wp.vec3, cutoff: float, step: wp.vec3i) -> wp.int64:
-    """One number for the bin `step` away from a position's own. Bins that follow each other along z do so here too."""
+def bin_key(system: wp.int64, position: wp.vec3d, cutoff: wp.float64, step: wp.vec3i) -> wp.int64:
+    """The system, x, y and z of the bin `step` away from a position's own, in one number. A step along z adds 1."""
     key = wp.int64(system)
     for axis in range(3):
-        number = int(wp.floor(position[axis] / (MARGIN * cutoff)))
+        number = int(wp.floor(position[axis] / (wp.float64(MARGIN) * cutoff)))
         key = key << wp.int64(16) | wp.int64(number + step[axis] + MIDDLE)
     return key
 
@@ -71,14 +72,15 @@ def visit_neighbors(atoms: Atoms, i: int, out: Pairs, writing: bool) -> int:
     sides = last - first + wp.vec3i(1)
     for number in range(sides[0] * sides[1] * sides[2]):
         image = first + wp.vec3i(number // (sides[1] * sides[2]), number // sides[2] % sides[1], number % sides[2])
-        offset = wp.vec3(image) * atoms.cells[atoms.batch[i]]
-        for column in range(9):  # of three bins along z, whose atoms are one run of slots
+        offset = wp.vec3d(image) * atoms.cells[atoms.batch[i]]
+        # The 27 bins are 9 columns of 3. A column's keys are consecutive, so its atoms are too.
+        for column in range(9):
             step = wp.vec3i(column // 3 - 1, column % 3 - 1, -1)
             first_key = bin_key(atoms.batch[i], atoms.wrapped[i] - offset, atoms.cutoff, step)
             slot = wp.lower_bound(atoms.keys, first_key)
             while atoms.keys[slot] < first_key + wp.int64(3):
                 j = int(atoms.order[slot])
-                vector = atoms.wrapped[j] - atoms.wrapped[i] + offset  # from j it rounds alike, so both ways agree
+                vector = atoms.wrapped[j] - atoms.wrapped[i] + offset
                 if wp.length(vector) < atoms.cutoff and not (j == i and image == wp.vec3i()):
                     if writing:
                         out.j[int(out.starts[i]) + found] = wp.int64(j)
@@ -101,23 +103,31 @@ def write_pairs(atoms: Atoms, out: Pairs) -> None:
     visit_neighbors(atoms, int(atoms.order[wp.tid()]), out, True)
 
 
+# Wrappers are kept, because dropping one unregisters its stream from Warp.
+warp_stream = functools.cache(wp.stream_from_torch)
+
+
 def launch(kernel: wp.Kernel, threads: int, device: torch.device, *inputs: object) -> None:
-    stream = wp.stream_from_torch(device) if device.type == "cuda" else None  # in turn with torch's own work
+    """On CUDA, use torch's stream, so that the kernel runs after the torch calls that make its inputs."""
+    stream = warp_stream(torch.cuda.current_stream(device)) if device.type == "cuda" else None
     wp.launch(kernel, threads, inputs, device=str(device), stream=stream, block_dim=32)
 
 
 def sort_atoms(positions: torch.Tensor, cutoff: float, cells: Any, pbc: Any, batch: Any) -> tuple[Atoms, torch.Tensor]:
-    """Also returns the whole cells that each atom was moved by."""
-    inverses = torch.linalg.inv_ex(cells.double()).inverse
-    reach = cutoff * inverses.norm(dim=1)  # the cutoff, as a fraction of the cell's thickness along each axis
+    """Wrap the atoms into their cell, and sort them by bin. Also returns the whole cells that each was moved by."""
+    inverses = torch.linalg.inv_ex(cells).inverse
+    reach = cutoff * inverses.norm(dim=1)  # as a fraction of the cell's thickness
     if not (reach <= 10).all():
-        raise ValueError(f"cell must be at least a tenth of cutoff={cutoff} thick, along open axes too")
-    fractions = (positions.double()[:, None] @ inverses[batch])[:, 0]
+        raise ValueError(f"cell must be at least a tenth of cutoff={cutoff} thick: give an open axis a vector too")
+    fractions = (positions[:, None] @ inverses[batch])[:, 0]
     wraps = fractions.floor() * pbc[batch]
+    wrapped = positions - (wraps[:, None] @ cells[batch])[:, 0]
+    if not (torch.cat([positions, wrapped]).abs() <= MAX_CUTOFFS * cutoff).all():
+        raise ValueError(f"positions must be finite, and within {MAX_CUTOFFS:,} cutoffs of the origin, wrapped or not")
     first_image, last_image = ((fractions - wraps + sign * MARGIN * reach[batch]).floor() for sign in (-1, 1))
     atoms = Atoms()
-    atoms.cutoff, atoms.cells, atoms.batch = cutoff, wp.from_torch(cells, wp.mat33), wp.from_torch(batch)
-    atoms.wrapped = wp.from_torch((positions - (wraps[:, None] @ cells.double()[batch])[:, 0]).float(), wp.vec3)
+    atoms.cutoff, atoms.cells, atoms.batch = cutoff, wp.from_torch(cells, wp.mat33d), wp.from_torch(batch)
+    atoms.wrapped = wp.from_torch(wrapped.contiguous(), wp.vec3d)
     atoms.first_image = wp.from_torch((first_image * pbc[batch]).int(), wp.vec3i)
     atoms.last_image = wp.from_torch((last_image * pbc[batch]).int(), wp.vec3i)
     keys = batch.new_full((len(batch) + 1,), 2**63 - 1)
@@ -126,28 +136,34 @@ def sort_atoms(positions: torch.Tensor, cutoff: float, cells: Any, pbc: Any, bat
     return atoms, wraps.int()
 
 
+def check_tensor(name: str, value: Any, dtype: torch.dtype, last_sizes: tuple[int, ...], *ndims: int) -> None:
+    got = (value.dtype, value.shape) if isinstance(value, torch.Tensor) else None
+    if not got or value.dtype != dtype or value.ndim not in ndims or value.shape[-len(last_sizes) :] != last_sizes:
+        raise TypeError(f"{name} must be a {dtype} tensor whose shape ends in {last_sizes}, got {got or type(value)}")
+
+
 def parse_systems(positions: Any, cutoff: float, cell: Any, pbc: Any, batch: Any) -> tuple[torch.Tensor, ...]:
     """Returns a cell and three flags for each system, and each atom's system."""
-    if not isinstance(positions, torch.Tensor) or positions.dtype != torch.float32 or positions.shape[1:] != (3,):
-        raise TypeError("positions must be a float32 tensor of shape (N, 3)")
-    if not 1e-15 <= cutoff <= 1e15:
-        raise ValueError(f"cutoff must be from 1e-15 to 1e15, got {cutoff}")
+    check_tensor("positions", positions, torch.float32, (3,), 2)
+    if not (isinstance(cutoff, int | float) and 1e-15 <= cutoff <= 1e15):
+        raise ValueError(f"cutoff must be a Python number from 1e-15 to 1e15, got {cutoff!r}")
     pbc = torch.as_tensor(cell is not None if pbc is None else pbc, device=positions.device).bool()
     if cell is None and pbc.any():
         raise ValueError("pbc asks for a periodic axis, got cell=None")
-    cell = cutoff * torch.eye(3).to(positions) if cell is None else cell
-    if not isinstance(cell, torch.Tensor) or cell.dtype != torch.float32 or (3, 3) not in (cell.shape, cell.shape[1:]):
-        raise TypeError("cell must be a float32 tensor of shape (3, 3) or (B, 3, 3)")
-    if not ((positions.abs() <= MAX_CUTOFFS * cutoff).all() and (cell.abs().sum(-2) <= MAX_CUTOFFS * cutoff).all()):
-        raise ValueError(f"positions and cell must be finite, and within {MAX_CUTOFFS:,} cutoffs of the origin")
+    if cell is None:  # with three open axes, any cell will do
+        cell = cutoff * torch.eye(3).to(positions)
+    check_tensor("cell", cell, torch.float32, (3, 3), 2, 3)
+    if not (cell.abs().sum(-2) <= MAX_CUTOFFS * cutoff).all():
+        raise ValueError(f"cell must be finite, and within {MAX_CUTOFFS:,} cutoffs of the origin")
     if batch is None and cell.numel() == 9:
         batch = positions.new_zeros(len(positions), dtype=torch.int64)
-    if not isinstance(batch, torch.Tensor) or batch.dtype != torch.int64 or batch.shape != (len(positions),):
-        raise TypeError(f"batch must be an int64 tensor that names the system of each of the {len(positions)} atoms")
+    check_tensor("batch", batch, torch.int64, (len(positions),), 1)
     systems = len(cell) if cell.ndim == 3 else int(batch.max()) + 1 if len(batch) else 1
     if ((batch < 0) | (batch >= min(systems, MAX_SYSTEMS))).any():
-        raise ValueError(f"batch must name systems from 0 to {MAX_SYSTEMS - 1:,}, and each must have a cell")
-    return cell.expand(systems, 3, 3), pbc.expand(systems, 3), batch.contiguous()
+        raise ValueError(f"batch must name systems from 0 to {MAX_SYSTEMS - 1:,}, and cell must hold each one's cell")
+    if pbc.shape not in ((), (3,), (systems, 3)):
+        raise ValueError(f"pbc must be a bool, three bools or ({systems}, 3) bools, got shape {tuple(pbc.shape)}")
+    return cell.double().expand(systems, 3, 3), pbc.expand(systems, 3), batch.contiguous()
 
 
 def neighbor_list(
@@ -156,6 +172,7 @@ def neighbor_list(
     """Every pair of atoms at a distance `< cutoff`, in both directions. `cell` is `(3, 3)` or `(B, 3, 3)`, with the
     lattice vectors in rows. `pbc` is a bool, three bools or `(B, 3)`, and `batch` names each atom's system."""
     cells, pbc, batch = parse_systems(positions, cutoff, cell, pbc, batch)
+    positions = positions.double()
     wp.init()
     atoms, wraps = sort_atoms(positions.detach(), cutoff, cells.detach().contiguous(), pbc, batch)
     counts = torch.empty_like(batch)
@@ -170,6 +187,6 @@ def neighbor_list(
     launch(write_pairs, len(batch), batch.device, atoms, out)
 
     i = torch.repeat_interleave(counts, output_size=total)
-    shifts = images + wraps[i] - wraps[j]
-    vectors = positions[j] - positions[i] + (shifts[:, :, None] * cells[batch[i]]).sum(1)
+    shifts = images + wraps[i] - wraps[j]  # between the atoms as given, not as wrapped
+    vectors = (positions[j] - positions[i] + (shifts[:, None].double() @ cells[batch[i]])[:, 0]).float()
     return NeighborListResult(torch.stack([i, j]), shifts, vectors, vectors.norm(dim=1), counts.sum())

@@ -208,6 +208,17 @@ def test_fixed_shapes(every_build, size, skin):
         assert torch.autograd.grad(cut.distances.sum(), positions)[0].isnan().all()
 
 
+@pytest.mark.parametrize("unused", [math.nan, math.inf])
+def test_the_row_of_an_open_axis_is_ignored_with_a_skin_too(device, unused):
+    positions, cell, pbc = 3 * rand(40, 3, device=device), 3 * torch.eye(3, device=device), [True, True, False]
+    layer, given = NeighborList(1.0, skin=0.5), cell.clone()
+    given[2] = unused
+    for _ in range(2):
+        result = layer(positions, given, pbc)
+        check_periodic_neighbors(result.edge_index, result.shifts, positions, 1.0, cell, pbc)
+    assert layer.searches == 1
+
+
 def test_the_skin_is_reused_only_while_that_is_safe(device):
     layer, cell, batch = (
         NeighborList(1.5, skin=0.4),

@@ -70,12 +70,23 @@ def test_compiles_as_one_graph(device):
         assert_same(compiled(index, queries), layer(points, queries))
 
 
+def test_what_a_graph_would_build_is_not_kept(cuda):
+    points = rand(900, 3, device=cuda)
+    ball_query(points, points, 0.2, 5)  # compiles the kernels
+    index = PointIndex(points)
+    with torch.cuda.graph(torch.cuda.CUDAGraph()):
+        ball_query(index, points, 0.2, 5)
+    check_searches(index, points, points[:40], 0.2)
+
+
 def test_bad_input_is_named():
     points, batch = rand(9, 3), torch.zeros(9, dtype=torch.int64)
     with pytest.raises(TypeError, match="points must be a torch.Tensor, got ndarray"):
         PointIndex(points.numpy())
     with pytest.raises(ValueError, match="has its own batch"):
         ball_query(PointIndex(points), points, 1, 1, points_batch=batch, queries_batch=batch)
+    with pytest.raises(ValueError, match="queries_batch must be given if the PointIndex"):
+        ball_query(PointIndex(points, batch), points, 1, 1)
     index = PointIndex(points / 0)
     for _ in range(2):
         with pytest.raises(ValueError, match="points must be finite"):

@@ -70,6 +70,16 @@ def test_the_neighbor_list_agrees_with_ase(device, sizes, cutoff, seed):
         check_periodic_neighbors(pairs, result.shifts[here], atoms, cutoff, cells[system], pbc[system])
 
 
+def test_a_huge_cell_rounds_no_pair_away(device):
+    positions, cell = 4 * rand(400, 3, device=device) - 2, 9000 * torch.eye(3, device=device)
+    result = neighbor_list(positions, 1.0, cell=cell)  # half of the atoms are wrapped to the far side
+    check_neighbors(result.edge_index, positions, 1.0)
+    far = neighbor_list(moved := positions + cell[0] * (positions[:, :1] < 0), 1.0, cell=cell)
+    i, j = far.edge_index
+    expected = moved.double()[j] - moved.double()[i] + far.shifts.double() @ cell.double()
+    torch.testing.assert_close(far.vectors, expected.float())
+
+
 def test_solvated_dhfr(device):
     structure = read_structure(real_data("periodic/5dfr_solv-cube_equil.pdb")).to(device)
     result = neighbor_list(structure.positions, 5.0, cell=structure.cell)
@@ -105,7 +115,9 @@ P, C, B = rand(4, 3), torch.eye(3), torch.tensor([0, 0, 1, 1])
         ({"points": P * math.nan}, "must be finite"),
         ({"queries": P + 30_000}, "30,000 radii"),
         ({"radius": 0}, "radius must be"),
+        ({"radius": None}, "radius must be"),
         ({"max_points": 1025}, "max_points must be"),
+        ({"max_points": 2.0}, "max_points must be an int"),
     ],
 )
 def test_the_ball_query_enforces_its_limits(change, message):
@@ -116,18 +128,21 @@ def test_the_ball_query_enforces_its_limits(change, message):
 @pytest.mark.parametrize(
     "change, message",
     [
-        ({"positions": P.double()}, "positions must be a float32"),
+        ({"positions": P.double()}, "positions must be a torch.float32.*got.*float64"),
         ({"positions": P + 10_000}, "10,000 cutoffs"),
         ({"positions": P * math.nan}, "must be finite"),
         ({"positions": rand(10_001, 3), "cutoff": 2}, "100,010,000 pairs"),
         ({"cutoff": -1}, "cutoff must be"),
-        ({"cell": C[0]}, "cell must be a float32"),
+        ({"cutoff": None}, "cutoff must be"),
+        ({"cell": C, "pbc": [True, False]}, "pbc must be"),
+        ({"positions": P + 9000 * C[2], "cell": C + 5 * C[2, :, None] * C[0], "pbc": [True, True, False]}, "wrapped"),
+        ({"cell": C[0]}, "cell must be a torch.float32"),
         ({"cell": 0 * C}, "thick"),
         ({"cell": 0.09 * C}, "thick"),
         ({"cell": 1e5 * C}, "10,000 cutoffs"),
         ({"pbc": True}, "cell=None"),
         ({"cell": C.expand(2, 3, 3)}, "batch must be"),
-        ({"cell": C[None], "batch": B}, "each must have a cell"),
+        ({"cell": C[None], "batch": B}, "each one's cell"),
         ({"batch": -B}, "batch must name"),
         ({"batch": B * 2**15}, "32,767"),
     ],

@@ -88,7 +88,7 @@ def next_pack(cells: CellList, scan: wp.ref[Scan]) -> bool:
         scan.slot = load(cells.ends, bucket - 1)
         scan.stop = load(cells.ends, bucket - 1 + run)
         x, y, z = scan.offset[0], scan.offset[1], scan.offset[2] + run
-        if z == 2:  # on to the next column, like an odometer whose digits are -1, 0 and 1
+        if z == 2:  # on to the next column. (x, y) goes (0, 0), (0, 1), (1, -1), ... (1, 1), (-1, -1), ... (0, -1).
             x, y, z = x + int(y == 1), wp.where(y == 1, -1, y + 1), -1
             scan.columns_left -= 1
         scan.offset = wp.vec3i(wp.where(x == 2, -1, x), y, z)
