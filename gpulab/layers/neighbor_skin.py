@@ -33,7 +33,9 @@ class Skin:
         self.thickness = thickness
         reach = (call.cutoff + thickness) * (1 + 1e-5)  # rounding must not eat into the skin
         _, _, (i, j), self.shifts, _ = neighbor_list_op(*call._replace(cutoff=reach, max_pairs=None))
-        self.numbers = i << 32 | j | (0 if call.cell is None else int(SHIFTED))  # as `write_record` stores them
+        self.numbers = j.add(i, alpha=2**32)  # `i << 32 | j`, as `write_record` stores a pair
+        if call.cell is not None:
+            self.numbers |= int(SHIFTED)
 
     def filter(self, call: Call, thickness: float) -> Any:
         """The outputs for `call`, or None if the candidates may be missing one of its pairs."""
