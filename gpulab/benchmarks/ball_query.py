@@ -84,10 +84,8 @@ def with_scipy(problem: Problem, **options: object) -> Callable[[], object]:
 
 
 @if_available
-def with_pykdtree(points: torch.Tensor, queries: torch.Tensor, radius: float, cap: int) -> Callable[[], object] | str:
+def with_pykdtree(points: torch.Tensor, queries: torch.Tensor, radius: float, cap: int) -> Callable[[], object]:
     tree = importlib.import_module("pykdtree.kdtree").KDTree
-    if cap > 1024:
-        return "it takes over 20 s for so many equal points"
     apart = 10 * torch.arange(len(points))[:, None, None] if points.ndim == 3 else 0
     data, probes = ((cloud + apart).reshape(-1, 3).numpy() for cloud in (points, queries))
     return lambda: tree(data, leafsize=32).query(probes, cap, distance_upper_bound=radius, sqr_dists=True)
