@@ -7,11 +7,12 @@ from collections.abc import Callable, Iterator
 from functools import cache, partial
 from unittest import mock
 
+import numpy as np
 import torch
 from scipy.spatial import KDTree
 
 from gpulab import PointIndex, ball_pairs, ball_query
-from gpulab.benchmarks.awkward import AWKWARD, awkward_cloud
+from gpulab.benchmarks.clouds import AWKWARD, awkward_cloud, random_points
 from gpulab.benchmarks.runner import Workload, if_available
 from gpulab.short import ball_query as short
 from gpulab.workbook.files import data_folder
@@ -21,10 +22,6 @@ from gpulab.workbook.timing import Contenders
 CAR = "surfaces/drivaer_fastback_body.obj.gz"
 TUNED = {"leafsize": 32, "balanced_tree": False, "compact_nodes": False}  # a much cheaper build
 Problem = tuple[torch.Tensor, torch.Tensor, float, int]  # points, queries, radius, max_points
-
-
-def random_points(*shape: int, seed: int = 0) -> torch.Tensor:
-    return torch.rand(*shape, 3, generator=torch.Generator().manual_seed(seed))
 
 
 def uniform(size: int) -> Problem:
@@ -75,19 +72,22 @@ def equal_points() -> Problem:
     return torch.ones(25_000, 3), torch.ones(2_000, 3), 1.0, 4096
 
 
+def as_one_cloud(cloud: torch.Tensor) -> np.ndarray:
+    """The KD-trees have no batches: moving the clouds apart and searching once is far faster than a loop."""
+    apart = 10 * torch.arange(len(cloud))[:, None, None] if cloud.ndim == 3 else 0
+    return (cloud + apart).reshape(-1, 3).numpy()
+
+
 def with_scipy(problem: Problem, **options: object) -> Callable[[], object]:
     points, queries, radius, cap = problem
-    # scipy has no batches: moving the clouds apart and searching once is far faster than a loop.
-    apart = 10 * torch.arange(len(points))[:, None, None] if points.ndim == 3 else 0
-    data, probes = ((cloud.double() + apart).reshape(-1, 3).numpy() for cloud in (points, queries))
+    data, probes = as_one_cloud(points.double()), as_one_cloud(queries.double())
     return lambda: KDTree(data, **options).query(probes, cap, distance_upper_bound=radius, workers=-1)
 
 
 @if_available
 def with_pykdtree(points: torch.Tensor, queries: torch.Tensor, radius: float, cap: int) -> Callable[[], object]:
     tree = importlib.import_module("pykdtree.kdtree").KDTree
-    apart = 10 * torch.arange(len(points))[:, None, None] if points.ndim == 3 else 0
-    data, probes = ((cloud + apart).reshape(-1, 3).numpy() for cloud in (points, queries))
+    data, probes = as_one_cloud(points), as_one_cloud(queries)
     return lambda: tree(data, leafsize=32).query(probes, cap, distance_upper_bound=radius, sqr_dists=True)
 
 

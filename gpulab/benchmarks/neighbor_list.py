@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from gpulab import NeighborList, neighbor_list
-from gpulab.benchmarks.awkward import AWKWARD, awkward_cloud
+from gpulab.benchmarks.clouds import AWKWARD, awkward_cloud, random_points
 from gpulab.benchmarks.runner import Workload, if_available
 from gpulab.models import SchNet
 from gpulab.short import neighbor_list as short
@@ -77,7 +77,7 @@ def awkward_atoms(kind: str) -> torch.Tensor:
 
 def sparse_gas() -> torch.Tensor:
     """Two million atoms with hardly a pair, so that the peak memory is all scratch."""
-    return 1000 * CUTOFF * torch.rand(2_000_000, 3, generator=torch.Generator().manual_seed(0))
+    return 1000 * CUTOFF * random_points(2_000_000)
 
 
 def workloads(device: torch.device, full: bool) -> Iterator[Workload]:
@@ -86,12 +86,13 @@ def workloads(device: torch.device, full: bool) -> Iterator[Workload]:
         cell, batch = structure.to(device).cell, systems if copies > 1 else None
         ours = partial(neighbor_list, positions, CUTOFF, cell=cell, batch=batch)
         plain = partial(short.neighbor_list, positions, CUTOFF, cell=cell, batch=batch)
+        pairs = int(ours().num_pairs)
         return {
             "vesin": with_vesin([structure.positions] * copies, structure.cell),
             "vesin, no copy": with_vesin([structure.positions] * copies, structure.cell, copy=False),
             "gpulab": ours,
-            "gpulab, short": plain if len(positions) < 500_000 else "over its limit of 30 million pairs",
-            "torchmd-net": with_torchmd(positions, cell, batch, int(ours().num_pairs)),
+            "gpulab, short": plain if pairs <= short.MAX_PAIRS else f"over its limit of {short.MAX_PAIRS:,} pairs",
+            "torchmd-net": with_torchmd(positions, cell, batch, pairs),
             "nvalchemi (indices only)": with_nvalchemi(positions, cell, batch),
         }
 

@@ -1,4 +1,4 @@
-"""Clouds that are hard for a cell list or a tree. A ball of radius 1 holds about 30 of their points."""
+"""The generated clouds that both searches are timed on."""
 
 import math
 
@@ -8,8 +8,13 @@ AWKWARD = ("a far point", "a thin sheet", "a line", "a sparse lattice")
 PER_BALL = 30
 
 
+def random_points(*shape: int, seed: int = 0) -> torch.Tensor:
+    return torch.rand(*shape, 3, generator=torch.Generator().manual_seed(seed))
+
+
 def awkward_cloud(kind: str, size: int) -> torch.Tensor:
-    points = torch.rand(size, 3, generator=torch.Generator().manual_seed(0))
+    """Hard for a cell list or a tree. A ball of radius 1 holds about 30 of its points."""
+    points = random_points(size)
     if kind == "a far point":
         points *= (size / PER_BALL * 4 / 3 * math.pi) ** (1 / 3)
         points[0] = 1e9
