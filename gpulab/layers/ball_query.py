@@ -39,9 +39,9 @@ def parse_clouds(points: Any, points_batch: Any, queries: Any, queries_batch: An
     if queries.shape[:-2] != points.shape[:-2] or queries.shape[-1] != points.shape[-1]:
         expected = ", ".join(map(str, (*points.shape[:-2], "Q", points.shape[-1])))
         raise ValueError(f"queries must have shape ({expected}) to match points, got {tuple(queries.shape)}")
-    if indexed and (cloud.batch is None) != (probes.batch is None):
-        raise ValueError("queries_batch must be given if the PointIndex was made with a batch, and only then")
     if (cloud.batch is None) != (probes.batch is None):
+        if indexed:
+            raise ValueError("queries_batch must be given if the PointIndex was made with a batch, and only then")
         given = "points_batch" if probes.batch is None else "queries_batch"
         raise ValueError(f"points_batch and queries_batch go together, got only {given}")
     return cloud, probes

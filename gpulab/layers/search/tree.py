@@ -158,7 +158,7 @@ def build_tree(points: torch.Tensor, batch: torch.Tensor | None, order: torch.Te
     kernels, size = tree_kernels(points.dtype), len(points)
     level, count = 0, -(-size // LANES)
     tree = set_fields(kernels.Tree(), points=points, order=order, leaves=points.new_empty(count, 3, LANES))
-    box_rows = (size >> 11) + 7 + -(-count // LANES)  # `first_row(size, 1)`, and then level 1 itself
+    box_rows = first_row(size, 1) + -(-count // LANES)  # level 1 comes last
     set_fields(tree, boxes=points.new_empty(box_rows, 6, LANES))
     if batch is not None:
         set_fields(tree, batched=True, systems=batch[order])
