@@ -2,6 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
 ENGINE_PYTHON := $(VENV)/transformer-engine-python
+PEERS := $(VENV)/peers
 export PATH := $(BIN):$(PATH)
 # Modules are compiled when first imported, which shortens the install.
 unexport PYTHONDONTWRITEBYTECODE
@@ -11,7 +12,7 @@ unexport PYTHONDONTWRITEBYTECODE
 lab: $(VENV)/installed
 	$(BIN)/gpulab lab . -- $(LAB_FLAGS)
 
-test: $(VENV)/installed $(ENGINE_PYTHON)/installed
+test: $(VENV)/installed $(ENGINE_PYTHON)/installed $(PEERS)/installed
 	$(BIN)/pytest --nbval --nbval-current-env --nbval-cell-timeout 600 $(PYTEST_FLAGS)
 
 lint: $(VENV)/installed
@@ -39,4 +40,10 @@ $(VENV)/installed: pyproject.toml constraints.txt
 $(ENGINE_PYTHON)/installed: constraints.txt | $(VENV)/installed
 	rm -rf $(@D)
 	$(BIN)/python -m pip install --no-compile --no-deps -c constraints.txt --target $(@D) transformer_engine
+	touch $@
+
+# The libraries that the tests run our layers in, where only those tests find them: see tests/peers/view.py.
+$(PEERS)/installed: tests/peers/requirements.txt | $(VENV)/installed
+	rm -rf $(@D)
+	$(BIN)/python -m pip install --no-compile --no-deps -r $< --target $(@D)
 	touch $@

@@ -3,7 +3,7 @@
 import importlib.util
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 
 import pytest
 import torch
@@ -73,6 +73,26 @@ def restore_threads() -> Iterator[None]:
     threads = torch.get_num_threads()
     yield
     torch.set_num_threads(threads)
+
+
+@pytest.fixture(scope="session")
+def peers() -> None:
+    """A test that names this may import torchmdnet, mace, physicsnemo and neuralop in its body and its fixtures."""
+    from tests.peers.view import FOLDER
+
+    if not FOLDER.exists():
+        pytest.skip("needs the peers that `make test` installs")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item: pytest.Item) -> Generator[None, object, object]:
+    """The fixture lasts for the session, but the peers must be out of sight between the tests that name it."""
+    if "peers" not in getattr(item, "fixturenames", ()):
+        return (yield)
+    from tests.peers.view import peers_in_view  # not at the top: this file also serves lessons without the tests
+
+    with peers_in_view():
+        return (yield)
 
 
 def pytest_collectstart(collector: pytest.Collector) -> None:
