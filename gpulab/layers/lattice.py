@@ -7,12 +7,12 @@ import numpy as np
 import torch
 import warp as wp
 
-from gpulab.layers.search.checks import FLOATS, check_tensor, search_dtype
+from gpulab.layers.search.checks import FLOATS, INTEGERS, check_tensor, holds_real_values, search_dtype
 from gpulab.layers.search.launch import KERNEL_OPTIONS, launch, set_fields
 
 MAX_IMAGES = 2**24  # of the cell, around one atom
 
-Periodicity = bool | Sequence[bool] | Sequence[Sequence[bool]] | np.ndarray | torch.Tensor | None
+Periodicity = int | Sequence[int] | Sequence[Sequence[int]] | np.ndarray | torch.Tensor | None
 
 
 @wp.struct
@@ -97,25 +97,34 @@ def check_lattices(lattices: Lattices, cells: torch.Tensor, cutoff: float) -> No
         )
 
 
+def is_three_flags(pbc: Any) -> bool:
+    if not isinstance(pbc, (list, tuple)) or len(pbc) != 3:
+        return False
+    return all(isinstance(flag, (int, np.integer, np.bool_)) and flag in (0, 1) for flag in pbc)
+
+
 def pbc_tensor(pbc: Any, device: torch.device) -> torch.Tensor:
-    if isinstance(pbc, (list, tuple)) and len(pbc) == 3 and all(isinstance(flag, (bool, np.bool_)) for flag in pbc):
+    if is_three_flags(pbc):
         return torch.stack([torch.full((), bool(flag), device=device) for flag in pbc])  # a copy would make a GPU wait
     try:
         pbc = pbc if isinstance(pbc, torch.Tensor) else torch.tensor(pbc, device="cpu")
     except (TypeError, ValueError, RuntimeError) as error:
-        raise TypeError(f"pbc must be a bool, three bools or (B, 3) bools, got {pbc!r}") from error
-    check_tensor("pbc", pbc, (torch.bool,))
+        raise TypeError(f"pbc must be a bool, three bools or (B, 3) bools (or 0 and 1), got {pbc!r}") from error
+    check_tensor("pbc", pbc, (torch.bool, *INTEGERS))
     if pbc.ndim > 2 or pbc.shape[-1:] not in ((), (3,)):
         raise ValueError(f"pbc must have shape (), (3,) or (B, 3), got {tuple(pbc.shape)}")
-    return pbc.to(device)
+    # Cell lengths passed by mistake would all count as true. Looking would make a GPU wait, and would break a trace.
+    if pbc.dtype != torch.bool and pbc.is_cpu and holds_real_values(pbc) and (pbc != pbc.bool()).any():
+        raise ValueError(f"pbc must hold only 0 and 1, got {pbc.unique().tolist()}")
+    return pbc.to(device, torch.bool)
 
 
 def parse_cell(positions: torch.Tensor, cell: Any, pbc: Any, batched: bool) -> tuple[torch.Tensor | None, ...]:
     """Returns the cell and its `(B, 3)` flags, or two Nones if nothing is periodic."""
-    pbc = pbc.tolist() if isinstance(pbc, (np.ndarray, np.bool_)) else pbc
-    if pbc is None or isinstance(pbc, bool):
+    pbc = pbc.tolist() if isinstance(pbc, (np.ndarray, np.generic)) else pbc
+    if pbc is None or isinstance(pbc, int):
         pbc = [cell is not None if pbc is None else pbc] * 3
-    all_open = isinstance(pbc, (list, tuple)) and len(pbc) == 3 and all(flag is False for flag in pbc)
+    all_open = is_three_flags(pbc) and not any(pbc)
     if cell is None:
         if not all_open and pbc_tensor(pbc, torch.device("cpu")).any():
             raise ValueError("pbc asks for a periodic axis, got cell=None")
@@ -127,10 +136,10 @@ def parse_cell(positions: torch.Tensor, cell: Any, pbc: Any, batched: bool) -> t
     if cell.ndim not in (2, 3) or cell.shape[-2:] != (3, 3) or (cell.shape[0] == 0 and len(positions)):
         raise ValueError(f"cell must have shape (3, 3) or (B, 3, 3), got {tuple(cell.shape)}")
     if pbc.ndim == 2 and cell.ndim == 2:
-        cell = cell.expand(len(pbc), 3, 3)
-    systems = len(cell) if cell.ndim == 3 else 1
-    if pbc.ndim == 2 and (len(pbc) != systems or (systems == 0 and len(positions))):
+        cell = cell.expand(pbc.shape[0], 3, 3)
+    systems = cell.shape[0] if cell.ndim == 3 else 1  # `len` would freeze a symbolic size
+    if pbc.ndim == 2 and (pbc.shape[0] != systems or (systems == 0 and len(positions))):
         raise ValueError(f"pbc must have a row for each of the {systems} cells, got {tuple(pbc.shape)}")
-    if systems > 1 and not batched:
+    if not batched and systems > 1:
         raise ValueError(f"batch must say which of the {systems} cells each atom is in, got None")
     return (None, None) if all_open else (cell.to(search_dtype(cell.dtype)), pbc.expand(systems, 3))

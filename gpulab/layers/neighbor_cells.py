@@ -216,7 +216,7 @@ def atom_kernels(dtype: torch.dtype) -> SimpleNamespace:
             rounds += 1
         if rounds > 1:  # the first rows were overwritten. No saved mask is empty, so an empty one can say so.
             search.saved.numbers[walk.atom * search.saved_rows] = wp.int64(0)
-        pairs = wp.max(hits - wp.int64(1), wp.int64(0))  # one hit is the atom itself
+        pairs = wp.max(hits - wp.int64(not search.atoms.loop), wp.int64(0))  # one hit is the atom itself
         search.atoms.tally[walk.atom] = pairs
         charge(search.atoms.tally, pairs)
 
@@ -240,7 +240,7 @@ def atom_kernels(dtype: torch.dtype) -> SimpleNamespace:
                     row += 1
                 label = load_wide(search.labels, LANES * pack + take_lane(hits))
                 j, shift = label[3], image_shift - xyz(label)
-                if j == i and is_zero(shift):
+                if j == i and is_zero(shift) and not search.atoms.loop:
                     continue
                 if as_records:  # for `write_pairs` to complete in place
                     write_record(Records(out.j, out.shifts), pair, i, j, shift)

@@ -23,6 +23,8 @@ class Call(NamedTuple):
     cutoff: float
     half: bool
     max_pairs: int | None
+    loop: bool = False
+    pad_index: int | None = None
 
 
 @wp.struct
@@ -137,6 +139,7 @@ def pair_kernels(dtype: torch.dtype) -> SimpleNamespace:
         positions: wp.array[wp.types.vector(4, real)]  # padded, so that one wide load reads a position
         cutoff: real
         half: bool
+        loop: bool
         batched: bool
         batch: wp.array[wp.int64]
         periodic: bool
@@ -168,7 +171,8 @@ def pair_kernels(dtype: torch.dtype) -> SimpleNamespace:
         row = first + wp.tid()
         i, j, shift = read_candidate(atoms, candidates, row)
         if candidates.every_pair:
-            store(keep, row, i != j and system_of(atoms, i) == system_of(atoms, j) and is_listed(atoms, i, j, shift))
+            may_pair = (i != j or atoms.loop) and system_of(atoms, i) == system_of(atoms, j)
+            store(keep, row, may_pair and is_listed(atoms, i, j, shift))
         else:
             store(keep, row, wp.length(pair_vector(atoms, i, j, shift)) < atoms.cutoff)
 
@@ -182,12 +186,15 @@ def pair_kernels(dtype: torch.dtype) -> SimpleNamespace:
             write_pair(out, row, i, j, shift, pair_vector(atoms, i, j, shift))
 
     @wp.kernel(module="unique", module_options=KERNEL_OPTIONS)
-    def pad_pairs(first: int, atoms: Atoms, out: Pairs) -> None:
+    def pad_pairs(first: int, atoms: Atoms, pad_index: int, out: Pairs) -> None:
         """A thread for each row: mark it as unused, or as NaN if the pairs did not fit."""
         row, used = first + wp.tid(), rows_used(atoms, out)
-        if row >= used:
-            write_pair(out, row, -1, -1, wp.vec3i(), vec3(real(wp.where(used < 0, wp.nan, 0.0))))
-            out.distances[row] = wp.where(used < 0, real(wp.nan), atoms.cutoff)
+        if used < 0:
+            write_pair(out, row, pad_index, pad_index, wp.vec3i(), vec3(real(wp.nan)))
+        elif row >= used:
+            x = wp.where(pad_index < 0, real(0.0), atoms.cutoff)
+            write_pair(out, row, pad_index, pad_index, wp.vec3i(), vec3(x, real(0.0), real(0.0)))
+            out.distances[row] = atoms.cutoff
 
     return SimpleNamespace(Atoms=Atoms, Pairs=Pairs, copy=copy_atoms, test=test_pairs, write=write_pairs, pad=pad_pairs)
 
@@ -197,11 +204,11 @@ def pair_bytes(positions: torch.Tensor) -> int:
 
 
 def fill_atoms(atoms: Any, call: Call, tally_rows: int) -> None:
-    positions, cell, pbc, batch, cutoff, half, max_pairs = call
+    positions, cell, pbc, batch, cutoff, half, max_pairs, loop, _ = call
     limit = pair_limit(pair_bytes(positions), positions.device)
     if max_pairs is not None and max_pairs > limit:
         raise ValueError(f"max_pairs={max_pairs:,} is over the limit of {limit:,} (half of the device's memory)")
-    atoms.cutoff, atoms.half, atoms.fixed_shape = cutoff, half, max_pairs is not None
+    atoms.cutoff, atoms.half, atoms.loop, atoms.fixed_shape = cutoff, half, loop, max_pairs is not None
     atoms.may_wait = max_pairs is None or not on_cuda_path(positions.device)
     tally = new_tally(tally_rows, limit if atoms.may_wait else 2**62, positions.device)
     set_fields(atoms, positions=positions.new_empty(len(positions), 4), tally=tally)
@@ -226,7 +233,8 @@ def new_pairs(call: Call, atoms: Any) -> tuple[Any, Any]:
     vectors, distances, edge_index, shifts = outputs = empty_outputs(call.max_pairs or count, positions)
     i, j = edge_index
     out = set_fields(kernels.Pairs(), i=i, j=j, shifts=shifts, vectors=vectors, distances=distances)
-    launch(kernels.pad, call.max_pairs or 0, positions.device, atoms=atoms, out=out)
+    pad_index = -1 if call.pad_index is None else call.pad_index
+    launch(kernels.pad, call.max_pairs or 0, positions.device, atoms=atoms, pad_index=pad_index, out=out)
     num_pairs = tally[-2].clone() if atoms.may_wait else tally[-2].where(tally[-1] >= 0, MAX_ROWS + 1)
     return (*outputs, num_pairs), out
 

@@ -4,19 +4,10 @@ from typing import Any
 
 import torch
 
-from gpulab.layers.neighbor_op import neighbor_list_op, pair_gradients, save_pairs
+from gpulab.layers.neighbor_derivatives import pair_gradients, save_pairs
+from gpulab.layers.neighbor_op import neighbor_list_op
 from gpulab.layers.neighbor_pairs import SHIFTED, Call, Candidates, anchored_atoms, filter_candidates
 from gpulab.layers.search.launch import set_fields
-
-
-def holds_real_values(call: Call) -> bool:
-    """Whether the tensors' memory holds their values, in a call that nothing traces or transforms."""
-    if torch.compiler.is_compiling() or torch.jit.is_tracing():
-        return False
-    if torch._C._len_torch_dispatch_stack() or torch._C._are_functorch_transforms_active():
-        return False
-    tensors = (value for value in call if isinstance(value, torch.Tensor))
-    return all(type(t) in (torch.Tensor, torch.nn.Parameter) and not (t.is_meta or t.is_neg()) for t in tensors)
 
 
 def layout_of(call: Call) -> list[Any]:

@@ -77,7 +77,7 @@ def launches_sorts_and_waits(function):
         return counted
 
     with pytest.MonkeyPatch.context() as patch, wb.lockstep(check=False) as run, calls:
-        patch.setattr("gpulab.layers.neighbor_list.holds_real_values", lambda call: True)
+        patch.setattr("gpulab.layers.neighbor_list.holds_real_values", lambda *values: True)
         for name in ("numpy", "tolist"):
             patch.setattr(torch.Tensor, name, reading(getattr(torch.Tensor, name)))
         function()

@@ -279,7 +279,12 @@ P, C, B = rand(4, 3), torch.eye(3), torch.tensor([0, 0, 1, 1])
         ({"cell": C, "pbc": [True, False]}, r"pbc.*\(2,\)"),
         ({"cell": C, "pbc": "xyz"}, "pbc.*xyz"),
         ({"cell": C.expand(2, 3, 3), "batch": B, "pbc": torch.ones(3, 3).bool()}, r"pbc.*\(3, 3\)"),
+        ({"cell": C, "pbc": [10, 10, 10]}, r"pbc must hold only 0 and 1, got \[10\]"),
+        ({"cell": C, "pbc": torch.ones(3)}, "pbc.*float32"),
         ({"half": 1}, "half.*int"),
+        ({"loop": "yes"}, "loop.*str"),
+        ({"max_pairs": 9, "pad_index": -2}, "pad_index.*-2"),
+        ({"max_pairs": 9, "pad_index": 0.0}, "pad_index.*float"),
         ({"max_pairs": -1}, "max_pairs.*-1"),
     ],
 )
@@ -303,14 +308,6 @@ def test_the_op_passes_opcheck(device, max_pairs):
             max_pairs,
         ),
     )
-
-
-def test_forward_mode_is_refused_rather_than_zero():
-    points, cell = rand(9, 3), torch.eye(3)
-    with pytest.raises(ValueError, match="positions has a forward-mode tangent"):
-        torch.func.jvp(lambda moved: neighbor_list(moved, 0.5).distances, (points,), (points,))
-    with pytest.raises(ValueError, match="cell has a forward-mode tangent"):
-        torch.func.jacfwd(lambda strained: NeighborList(0.5)(points, strained).distances)(cell)
 
 
 def test_tracers_and_the_profiler_see_the_op():

@@ -59,5 +59,15 @@ def check_values(name: str, coordinates: torch.Tensor, batch_name: str, batch: t
         raise ValueError(f"{batch_name} must not be negative, got {lowest}")
 
 
+def holds_real_values(*values: Any) -> bool:
+    """Whether the memory of those that are tensors holds their values, in a call that nothing traces or transforms."""
+    if torch.compiler.is_compiling() or torch.jit.is_tracing():
+        return False
+    if torch._C._len_torch_dispatch_stack() or torch._C._are_functorch_transforms_active():
+        return False
+    tensors = (value for value in values if isinstance(value, torch.Tensor))
+    return all(type(t) in (torch.Tensor, torch.nn.Parameter) and not (t.is_meta or t.is_neg()) for t in tensors)
+
+
 def search_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.float64 if dtype == torch.float64 else torch.float32
