@@ -110,8 +110,8 @@ def library_modules() -> dict[str, Any]:
     # While it is being built, the library does not look for CUDA.
     with swapped_in(modules), mock.patch.dict(os.environ, NVTE_PROJECT_BUILDING="1"):
         layers = importlib.import_module("transformer_engine.pytorch.module")
-    (package,) = importlib.metadata.distributions(path=[str(FOLDER.parent)])
-    modules["transformer_engine"].__version__ = package.version
+    (record,) = FOLDER.parent.glob("*.dist-info")
+    modules["transformer_engine"].__version__ = importlib.metadata.Distribution.at(record).version
     modules["transformer_engine"].pytorch = modules["transformer_engine.pytorch"]
     modules["transformer_engine.pytorch"].LayerNorm = layers.LayerNorm
     modules["transformer_engine.pytorch.utils"]._empty_tensor = functools.cache(torch.Tensor)  # its own is on CUDA

@@ -1,7 +1,8 @@
 """MeshGraphNet (Pfaff et al., 2021), in the size that PhysicsNeMo benchmarks."""
 
 from collections.abc import Callable
-from typing import Any
+from functools import partial
+from typing import Any, Self, cast
 
 import torch
 from torch import nn
@@ -9,31 +10,42 @@ from torch.utils.checkpoint import checkpoint
 
 from gpulab.layers.layer_norm import LayerNorm
 from gpulab.models import message_passing
-from gpulab.models.message_passing import GRAPHS, Pieces
+from gpulab.models.message_passing import GRAPHS, Graph, Pieces
+from gpulab.models.physicsnemo_weights import copy_layers, read_model
 
 Norm = Callable[[int], nn.Module]
+ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {"relu": partial(nn.ReLU, inplace=True), "silu": nn.SiLU}
+AGGREGATIONS = ("sum", "mean")
 
 
-def make_mlp(inputs: int, hidden: int, outputs: int, norm: Norm | None) -> nn.Sequential:
+def make_mlp(inputs: int, hidden: int, outputs: int, norm: Norm | None, activation: str) -> nn.Sequential:
     layers = [
         nn.Linear(inputs, hidden),
-        nn.ReLU(True),
+        ACTIVATIONS[activation](),
         nn.Linear(hidden, hidden),
-        nn.ReLU(True),
+        ACTIVATIONS[activation](),
         nn.Linear(hidden, outputs),
     ]
     return nn.Sequential(*layers, *([] if norm is None else [norm(outputs)]))
 
 
 class Block(nn.Module):
-    def __init__(self, hidden: int, norm: Norm) -> None:
-        super().__init__()
-        self.edge_mlp = make_mlp(3 * hidden, hidden, hidden, norm)
-        self.node_mlp = make_mlp(2 * hidden, hidden, hidden, norm)
+    aggregation = "sum"  # for a pickle that has none
 
-    def forward(self, graph: Any, x: torch.Tensor, edges: Pieces) -> tuple[torch.Tensor, Pieces]:
+    def __init__(self, hidden: int, norm: Norm, activation: str, aggregation: str) -> None:
+        super().__init__()
+        self.edge_mlp = make_mlp(3 * hidden, hidden, hidden, norm, activation)
+        self.node_mlp = make_mlp(2 * hidden, hidden, hidden, norm, activation)
+        self.aggregation = aggregation
+
+    def forward(self, graph: Graph, x: torch.Tensor, edges: Pieces) -> tuple[torch.Tensor, Pieces]:
         edges, incoming = graph.update_edges(self.edge_mlp, x, edges)
+        if self.aggregation == "mean":
+            incoming = incoming / graph.degrees.clamp(min=1)[:, None]
         return x + self.node_mlp(torch.cat([incoming, x], 1)), edges
+
+    def extra_repr(self) -> str:
+        return f"aggregation={self.aggregation!r}"
 
 
 class MeshGraphNet(nn.Module):
@@ -41,6 +53,7 @@ class MeshGraphNet(nn.Module):
 
     `backend` is `"dgl"`, `"pyg"` or `"fused"`: all share one `state_dict`. `norm` is called with the
     width. `low_memory` keeps only each block's inputs, and runs the block again in the backward pass.
+    `activation` is `"relu"` or `"silu"`, and `aggregation` `"sum"` or `"mean"`: a `state_dict` records neither.
     """
 
     def __init__(
@@ -54,10 +67,17 @@ class MeshGraphNet(nn.Module):
         backend: str = "fused",
         norm: Norm = LayerNorm,
         low_memory: bool = False,
+        activation: str = "relu",
+        aggregation: str = "sum",
     ) -> None:
         super().__init__()
-        if backend not in GRAPHS:
-            raise ValueError(f"backend must be one of {tuple(GRAPHS)}, got {backend!r}")
+        for name, choice, choices in (
+            ("backend", backend, tuple(GRAPHS)),
+            ("activation", activation, tuple(ACTIVATIONS)),
+            ("aggregation", aggregation, AGGREGATIONS),
+        ):
+            if choice not in choices:
+                raise ValueError(f"{name} must be one of {choices}, got {choice!r}")
         for name, size in dict(
             node_inputs=node_inputs, edge_inputs=edge_inputs, outputs=outputs, hidden=hidden, layers=layers
         ).items():
@@ -65,11 +85,27 @@ class MeshGraphNet(nn.Module):
                 raise ValueError(f"{name} must be a positive integer, got {size!r}")
         self.node_inputs, self.edge_inputs, self.hidden = node_inputs, edge_inputs, hidden
         self.backend, self.low_memory = backend, low_memory
-        self.node_encoder = make_mlp(node_inputs, hidden, hidden, norm)
-        self.edge_encoder = make_mlp(edge_inputs, hidden, hidden, norm)
-        self.blocks = nn.ModuleList(Block(hidden, norm) for _ in range(layers))
-        self.decoder = make_mlp(hidden, hidden, outputs, None)
+        self.node_encoder = make_mlp(node_inputs, hidden, hidden, norm, activation)
+        self.edge_encoder = make_mlp(edge_inputs, hidden, hidden, norm, activation)
+        self.blocks = nn.ModuleList(Block(hidden, norm, activation, aggregation) for _ in range(layers))
+        self.decoder = make_mlp(hidden, hidden, outputs, None, activation)
         self._last_graph: tuple[Any, ...] | None = None
+
+    @classmethod
+    def from_physicsnemo(cls, model: nn.Module, **options: Any) -> Self:
+        """An equal model with copies of the weights of PhysicsNeMo's `MeshGraphNet`, on its device and in its dtype.
+
+        `options` are `backend`, `norm` and `low_memory`, which is on by default if `model` has checkpoint segments.
+        """
+        arguments, mlps = read_model(model)
+        for name, value in arguments.items():
+            if options.get(name, value) != value:
+                raise ValueError(f"{name}={options[name]!r} contradicts the model, which has {value!r}")
+        options.setdefault("low_memory", cast(Any, model).processor.num_processor_checkpoint_segments > 0)
+        with torch.random.fork_rng(devices=[]):  # the weights that this draws are thrown away
+            ours = cls(**(arguments | options))
+        copy_layers(mlps, ours)
+        return ours.train(model.training)
 
     def forward(
         self, node_features: torch.Tensor, edge_features: torch.Tensor, edge_index: torch.Tensor
@@ -118,7 +154,7 @@ class MeshGraphNet(nn.Module):
         if edge_features.shape != (expected := (edge_index.shape[1], self.edge_inputs)):
             raise ValueError(f"edge_features must have shape {expected}, got {tuple(edge_features.shape)}")
 
-    def _graph(self, edge_index: torch.Tensor, nodes: int) -> Any:
+    def _graph(self, edge_index: torch.Tensor, nodes: int) -> Graph:
         """The back end's form of the graph, checked and built only when the edges differ from last time's."""
         # Small pieces that outlive their neighbors fragment the C heap to several times the memory in use.
         piece_size = (

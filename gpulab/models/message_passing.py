@@ -43,8 +43,26 @@ def dgl_lacks_torchs_allocator(device: torch.device) -> bool:
     return device.type == "cuda" and not import_dgl()._ffi.base.is_tensor_adaptor_enabled()
 
 
-class DglGraph:
+class Graph:
+    """What the back ends share."""
+
+    piece_size: int
+
     def __init__(self, edge_index: torch.Tensor, nodes: int, piece_size: int) -> None:
+        self.degrees = count_edges(edge_index[1], nodes)
+
+    def update_edges(self, mlp: nn.Sequential, x: torch.Tensor, pieces: Pieces) -> tuple[Pieces, torch.Tensor]:
+        raise NotImplementedError
+
+
+def count_edges(ends: torch.Tensor, nodes: int) -> torch.Tensor:
+    """Like `bincount`, which would make the host wait."""
+    return ends.new_zeros(nodes).scatter_add(0, ends, torch.ones_like(ends))
+
+
+class DglGraph(Graph):
+    def __init__(self, edge_index: torch.Tensor, nodes: int, piece_size: int) -> None:
+        super().__init__(edge_index, nodes, piece_size)
         dgl = import_dgl()
         self.piece_size = max(1, edge_index.shape[1])
         try:
@@ -91,8 +109,9 @@ def pyg_layer() -> Any:
     return EdgeUpdate(aggr="sum")
 
 
-class PygGraph:
+class PygGraph(Graph):
     def __init__(self, edge_index: torch.Tensor, nodes: int, piece_size: int) -> None:
+        super().__init__(edge_index, nodes, piece_size)
         self.edge_index, self.piece_size = edge_index, max(1, edge_index.shape[1])
         self.layer = pyg_layer()
 
@@ -123,8 +142,9 @@ class GatherEnds(torch.autograd.Function):
         return table_grad.index_add_(0, ends[:, 0], rows_grad).index_add_(0, ends[:, 1], rows_grad), None
 
 
-class FusedGraph:
+class FusedGraph(Graph):
     def __init__(self, edge_index: torch.Tensor, nodes: int, piece_size: int) -> None:
+        super().__init__(edge_index, nodes, piece_size)
         # Under the compiler one piece is better: it fuses the element-wise work by itself.
         self.piece_size = max(1, edge_index.shape[1] if torch.compiler.is_compiling() else piece_size)
         self.destinations = edge_index[1].split(self.piece_size)
@@ -153,4 +173,4 @@ class FusedGraph:
         return updated, total
 
 
-GRAPHS = {"dgl": DglGraph, "pyg": PygGraph, "fused": FusedGraph}
+GRAPHS: dict[str, type[Graph]] = {"dgl": DglGraph, "pyg": PygGraph, "fused": FusedGraph}

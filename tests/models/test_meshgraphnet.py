@@ -29,9 +29,11 @@ def backend(request, device, monkeypatch):
     return request.param
 
 
-def by_definition(model, nodes, edges, edge_index):
+def by_definition(model, nodes, edges, edge_index, aggregation="sum"):
     source, destination = edge_index
     incidence = (torch.arange(len(nodes), device=nodes.device)[:, None] == destination).to(nodes.dtype)
+    if aggregation == "mean":
+        incidence = nn.functional.normalize(incidence, p=1)
     x, e = model.node_encoder(nodes), model.edge_encoder(edges)
     for block in model.blocks:
         e = e + block.edge_mlp(torch.cat([e, x[source], x[destination]], 1))
@@ -62,6 +64,36 @@ def test_outputs_and_gradients_follow_the_definition(backend, device, graph, low
     for net, output in ((model, model(*inputs)), (reference, by_definition(reference, *inputs))):
         results.append([output, *torch.autograd.grad(output.sin().sum(), [*inputs[:2], *net.parameters()])])
     torch.testing.assert_close(*results)
+
+
+@pytest.mark.parametrize("low_memory", [False, True])
+@pytest.mark.parametrize("graph", GRAPHS)
+def test_silu_and_mean_follow_the_definition(backend, device, graph, low_memory):
+    model, *inputs = problem(
+        graph, device, backend=backend, low_memory=low_memory, activation="silu", aggregation="mean"
+    )
+    reference = problem(graph, device, norm=nn.LayerNorm)[0]
+    model.load_state_dict(reference.state_dict())
+    for mlp in reference.modules():
+        if isinstance(mlp, nn.Sequential):
+            mlp[1] = mlp[3] = nn.SiLU()
+    results = []
+    for net, output in ((model, model(*inputs)), (reference, by_definition(reference, *inputs, "mean"))):
+        results.append([output, *torch.autograd.grad(output.sin().sum(), [*inputs[:2], *net.parameters()])])
+    torch.testing.assert_close(*results)
+
+
+@pytest.mark.parametrize("option, value", [("activation", "gelu"), ("aggregation", "max"), ("activation", nn.SiLU())])
+def test_an_unknown_choice_is_named(option, value):
+    with pytest.raises(ValueError, match=f"{option} must be one of"):
+        MeshGraphNet(1, 1, 1, **{option: value})
+
+
+def test_a_pickle_without_an_aggregation_sums():
+    model, *inputs = problem("random", "cpu")
+    for block in model.blocks:
+        del block.aggregation
+    torch.testing.assert_close(pickle.loads(pickle.dumps(model))(*inputs), by_definition(model, *inputs))
 
 
 def test_second_derivatives_of_the_fused_back_end(device, monkeypatch):
