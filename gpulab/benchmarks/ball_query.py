@@ -72,6 +72,22 @@ def equal_points() -> Problem:
     return torch.ones(25_000, 3), torch.ones(2_000, 3), 1.0, 4096
 
 
+def pointnet_level(clouds: int, size: int, centers: int, radius: float, cap: int) -> Problem:
+    """Samples of the car in the unit sphere, as PointNet++ normalizes a shape. The queries are among the points."""
+    shape = car_points() - car_points().mean(0)
+    shape /= shape.norm(dim=1).max()
+    generator = torch.Generator().manual_seed(0)
+    points = torch.stack([shape[torch.randperm(len(shape), generator=generator)[:size]] for _ in range(clouds)])
+    return points, points[:, :centers].contiguous(), radius, cap
+
+
+def first_by_sorting(points: torch.Tensor, queries: torch.Tensor, radius: float, cap: int) -> torch.Tensor:
+    """The method of PointNet++'s ports to plain torch: measure all pairs, and sort each ball's indices."""
+    size = points.shape[1]
+    inside = torch.cdist(queries, points) <= radius
+    return torch.where(inside, torch.arange(size, device=points.device), size).sort().values[..., :cap]
+
+
 def as_one_cloud(cloud: torch.Tensor) -> np.ndarray:
     """The KD-trees have no batches: moving the clouds apart and searching once is far faster than a loop."""
     apart = 10 * torch.arange(len(cloud))[:, None, None] if cloud.ndim == 3 else 0
@@ -122,6 +138,11 @@ def workloads(device: torch.device, full: bool) -> Iterator[Workload]:
         args = points.to(device), queries.to(device), radius, cap
         return {"PhysicsNeMo": with_physicsnemo(*args), "gpulab": partial(ball_query, *args, select="any")}
 
+    def lowest_indices() -> Contenders:
+        points, queries, radius, cap = pointnet_level(16, 1024, 512, 0.2, 32)
+        args = points.to(device), queries.to(device), radius, cap
+        return {"torch": partial(first_by_sorting, *args), "gpulab": partial(ball_query, *args, select="first")}
+
     def car_in_its_grid() -> Contenders:
         """DoMINO also searches the other way: its fixed grid is the points, and vertices are the queries."""
         vertices, grid, radius, cap = car(1, 0.1, 32)
@@ -167,6 +188,7 @@ def workloads(device: torch.device, full: bool) -> Iterator[Workload]:
     for kind in ("graded", "clusters", "outliers", "duplicates", "small clouds"):
         yield Workload(f"nearest, {kind}", 100_000, partial(nearest, partial(uneven, kind)), 5)
     yield Workload(f"any, {body} in its grid", 8_000, car_in_its_grid)
+    yield Workload(f"first, PointNet++ on the {body}", 16 * 512, lowest_indices)
     yield Workload("pairs, uniform", 200_000, pairs, 5)
     hard_problems: dict[str, tuple[int, Callable[[], Problem]]]
     hard_problems = {kind: (100_000, partial(awkward, kind)) for kind in AWKWARD}

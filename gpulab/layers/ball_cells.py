@@ -1,4 +1,4 @@
-"""The ball query on a cell list, for a ball that keeps its size: `select="any"` and `ball_pairs`."""
+"""The ball query on a cell list, for a ball that keeps its size: `select="any"`, `"first"` and `ball_pairs`."""
 
 from types import SimpleNamespace
 from typing import Any
@@ -13,6 +13,7 @@ from gpulab.layers.search.cells import (
     fill_table,
     next_pack,
     size_cells,
+    skip_rows_above,
     sort_key,
     sort_keys,
     start_scan,
@@ -31,6 +32,44 @@ from gpulab.layers.search.packs import (
 from gpulab.layers.search.tally import budget_of, charge, pairs_of
 
 Integers: Any = wp.array[wp.int64]
+
+
+@wp.func
+def sink_index(heap: Integers, size: int, hole: int, index: wp.int64) -> None:
+    """Put `index` at or below `hole` in a heap that has its highest index on top."""
+    while hole < size >> 1:  # always to the bottom, so that threads do not diverge
+        left = 2 * hole + 1
+        left_index, right_index = load(heap, left), load(heap, wp.min(left + 1, size - 1))
+        child_index = wp.max(left_index, right_index)
+        store(heap, hole, wp.max(child_index, index))
+        index = wp.min(child_index, index)
+        hole = left + int(right_index > left_index)
+    store(heap, hole, index)
+
+
+@wp.func
+def heapify_indices(indices: Integers, count: int) -> None:
+    for hole in range(count // 2 - 1, -1, -1):
+        sink_index(indices, count, hole, load(indices, hole))
+
+
+@wp.func
+def sort_heap(heap: Integers, size: int) -> None:
+    while size > 1:
+        size -= 1
+        index = load(heap, size)
+        store(heap, size, load(heap, 0))
+        sink_index(heap, size, 0, index)
+
+
+@wp.func
+def finish_row(out: Found, row: int, count: int, truncated: bool) -> None:
+    out.counts[row] = wp.int64(count)
+    out.truncated[row] = truncated
+    indices = out.indices[row]
+    while count < indices.shape[0]:
+        store(indices, count, wp.int64(-1))
+        count += 1
 
 
 @per_precision
@@ -90,11 +129,32 @@ def cell_kernels(dtype: torch.dtype) -> SimpleNamespace:
             while hits != 0 and count < indices.shape[0]:
                 store(indices, count, take_point(grid, scan, hits))
                 count += 1
-        out.counts[row] = wp.int64(count)
-        out.truncated[row] = hits != 0
-        while count < indices.shape[0]:
-            store(indices, count, wp.int64(-1))
-            count += 1
+        finish_row(out, row, count, hits != 0)
+
+    @wp.kernel(module="unique", module_options=KERNEL_OPTIONS)
+    def find_first(first: int, grid: Grid, balls: Balls, out: Found) -> None:
+        """A thread for each ball: keep the lowest indices. Once its row overflows, it is a heap."""
+        row = int(balls.order[first + wp.tid()])
+        center, scan, indices = load(balls.centers, row), scan_ball(grid, balls, row), out.indices[row]
+        count, truncated = wp.int32(0), wp.bool(False)
+        while next_pack(grid.cells, scan):
+            hits = hits_in(grid, scan, center, balls.radius)
+            while hits != 0 and count < indices.shape[0]:
+                store(indices, count, take_point(grid, scan, hits))
+                count += 1
+            if hits != 0 and not truncated:
+                heapify_indices(indices, count)
+                truncated = True
+            while hits != 0:
+                index = take_point(grid, scan, hits)
+                if index < load(indices, 0):
+                    sink_index(indices, count, 0, index)
+            if truncated:
+                skip_rows_above(grid.cells, scan, grid.keys, int(load(indices, 0)))
+        if not truncated:
+            heapify_indices(indices, count)
+        sort_heap(indices, count)
+        finish_row(out, row, count, truncated)
 
     @wp.kernel(module="unique", module_options=KERNEL_OPTIONS)
     def count_all(first: int, grid: Grid, balls: Balls, tally: Integers) -> None:
@@ -121,7 +181,9 @@ def cell_kernels(dtype: torch.dtype) -> SimpleNamespace:
                 store(points, pair, take_point(grid, scan, hits))
                 pair += 1
 
-    return SimpleNamespace(Grid=Grid, key=key_points, pack=pack_points, any=find_any, count=count_all, list=list_all)
+    return SimpleNamespace(
+        Grid=Grid, key=key_points, pack=pack_points, any=find_any, first=find_first, count=count_all, list=list_all
+    )
 
 
 def sorted_keys(grid: Any, points: torch.Tensor, batch: torch.Tensor | None) -> torch.Tensor:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 import warp as wp
 
-from gpulab.layers.balls import Found, balls_struct
+from gpulab.layers.balls import Found, balls_struct, overflow_scale
 from gpulab.layers.search.launch import KERNEL_OPTIONS, per_precision
 from gpulab.layers.search.packs import (
     LANES,
@@ -83,25 +83,42 @@ def gap(x: Any, low: Any, high: Any):
 
 
 @per_precision
-def nearest_kernel(dtype: torch.dtype) -> wp.Kernel:
+def nearest_kernel(dtype: torch.dtype, unbounded: bool = False) -> wp.Kernel:
+    """An `unbounded` ball, of infinite radius, also holds points whose squared distance overflows."""
     real: Any = wp.dtype_from_torch(dtype)
     vec3: Any = wp.types.vector(3, real)
     Squares: Any = wp.types.vector(LANES, real)
     Tree: Any = tree_kernels(dtype).Tree
     Balls: Any = balls_struct(dtype)
     Bits, dropped_bits = (wp.int64, 32) if dtype == torch.float64 else (wp.int32, 0)  # of a square, in a key
+    shrink = overflow_scale(dtype)
 
     @wp.func
     def leading_bits(square: real) -> int:
         return int(wp.cast(square, Bits) >> Bits(dropped_bits))
 
     @wp.func
+    def overflowed(key: wp.int64) -> bool:
+        return int(key >> wp.int64(32)) == leading_bits(real(wp.inf))
+
+    @wp.func
     def just_beyond(key: wp.int64) -> real:
         """A squared distance beyond which nothing can beat the key."""
+        if wp.static(unbounded):
+            if overflowed(key):
+                return real(wp.inf)
         return wp.cast(Bits((key | wp.int64(0xFFFFFFFF)) >> wp.int64(32 - dropped_bits)), real)
 
     @wp.func
+    def shrunk_square(point: vec3, center: vec3) -> real:
+        return wp.length_sq(point * real(shrink) - center * real(shrink))
+
+    @wp.func
     def farther(a: wp.int64, b: wp.int64, tree: Tree, center: vec3) -> bool:
+        if wp.static(unbounded):
+            if overflowed(wp.min(a, b)):
+                excess = shrunk_square(tree.points[int(a)], center) - shrunk_square(tree.points[int(b)], center)
+                return excess > 0.0 or (excess == 0.0 and a > b)
         if dropped_bits == 0 or (a ^ b) >> wp.int64(32) != 0:
             return a > b
         # What ties in the leading bits is measured again.
@@ -215,6 +232,8 @@ def nearest_kernel(dtype: torch.dtype) -> wp.Kernel:
         visits matters only for the first leaf and once the ball is full, so only then is the nearest one picked."""
         row = int(balls.order[first + wp.tid()])
         center, bound, keys = load(balls.centers, row), balls.radius * balls.radius, out.indices[row]
+        if wp.static(unbounded):
+            bound = wp.where(wp.isfinite(center), bound, real(-1.0))  # an infinite query has no neighbors
         count, farthest, is_heap, truncated = wp.int32(0), wp.int64(-1), wp.bool(False), wp.bool(False)
         walk = start_walk(tree, balls, row)
         twig = walk.box if walk.level == 2 else next_twig(tree, walk, center, bound, True)

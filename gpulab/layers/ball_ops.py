@@ -1,5 +1,6 @@
 """The ball query as torch ops: which structure is searched, and the one host wait of a list of pairs."""
 
+import math
 from typing import Any
 
 import torch
@@ -15,15 +16,28 @@ from gpulab.layers.search.launch import OP_NAMESPACE, launch, on_cuda_path, set_
 from gpulab.layers.search.tally import mean_count, memory_limit, new_tally, pair_limit, read_total, too_many_pairs
 from gpulab.layers.search.tree import curve_order
 
+SCANNED_PER_SLOT = 64  # for "first", scanning so many points costs about as much as sorting one into its slot
+
 
 def check_clouds(points: torch.Tensor, points_batch: Any, queries: torch.Tensor, queries_batch: Any) -> None:
     built_once(points, "checked", lambda: check_values("points", points, "points_batch", points_batch))
     check_values("queries", queries, "queries_batch", queries_batch)
 
 
-def grid_and_balls(points: torch.Tensor, points_batch: Any, queries: torch.Tensor, batch: Any, radius: float) -> Any:
-    grid = grid_for(points, points_batch, radius)
-    return grid, new_balls(queries, batch, radius, len(points), lambda: sorted_keys(grid, queries, batch))
+def balls_on(grid: Any, queries: torch.Tensor, batch: Any, radius: float) -> Any:
+    return new_balls(queries, batch, radius, grid.keys.shape[0], lambda: sorted_keys(grid, queries, batch))
+
+
+def kernel_and_grid(
+    points: torch.Tensor, batch: Any, radius: float, max_points: int, select: str, cloud_size: int
+) -> tuple[wp.Kernel, Any]:
+    kernels = cell_kernels(points.dtype)
+    if select == "any":
+        return kernels.any, grid_for(points, batch, radius)
+    if cloud_size <= SCANNED_PER_SLOT * max_points:
+        # One cell holds a whole cloud in the order of its indices, so the first points found are the lowest.
+        return kernels.any, grid_for(points, batch, math.inf)
+    return kernels.first, grid_for(points, batch, radius)
 
 
 @torch.library.custom_op(f"{OP_NAMESPACE}::ball_query", mutates_args=())
@@ -42,17 +56,22 @@ def ball_query_op(
             f"max_points={max_points:,} for {len(queries):,} queries needs {size / 1e9:,.1f} GB, "
             f"over the limit of {memory_limit(device) / 1e9:,.1f} GB (half of the device's memory)"
         )
+    # A dense batch's vectors come as (B, N), which tells how large a cloud is without a look at them.
+    cloud_size = len(points) if points_batch is None else points_batch.shape[-1]
+    if points_batch is not None and queries_batch is not None:
+        points_batch, queries_batch = points_batch.flatten(), queries_batch.flatten()
     if not on_cuda_path(device):
         check_clouds(points, points_batch, queries, queries_batch)
     indices, counts, truncated = empty_results(points, points_batch, queries, queries_batch, radius, max_points, select)
     if len(points) == 0 or len(queries) == 0:
         return indices.fill_(-1), counts.zero_(), truncated.zero_()
     if select == "nearest":
-        kernel, structure = nearest_kernel(points.dtype), {"tree": tree_for(points, points_batch, max_points)}
+        kernel = nearest_kernel(points.dtype, unbounded=True) if radius == math.inf else nearest_kernel(points.dtype)
+        structure = {"tree": tree_for(points, points_batch, max_points)}
         balls = new_balls(queries, queries_batch, radius, len(points), lambda: curve_order(queries))
     else:
-        grid, balls = grid_and_balls(points, points_batch, queries, queries_batch, radius)
-        kernel, structure = cell_kernels(points.dtype).any, {"grid": grid}
+        kernel, grid = kernel_and_grid(points, points_batch, radius, max_points, select, cloud_size)
+        structure, balls = {"grid": grid}, balls_on(grid, queries, queries_batch, radius)
     out = set_fields(Found(), indices=wp.from_torch(indices), counts=counts, truncated=truncated)
     launch(kernel, len(queries), device, searching=True, **structure, balls=balls, out=out)
     return indices, counts, truncated
@@ -86,8 +105,8 @@ def ball_pairs_op(
                 tally[-1:].masked_fill_(~(values.isfinite() if values.is_floating_point() else values >= 0).all(), -1)
     else:
         check_clouds(points, points_batch, queries, queries_batch)
-    grid, balls = grid_and_balls(points, points_batch, queries, queries_batch, radius)
-    search = {"searching": True, "grid": grid, "balls": balls, "tally": tally}
+    grid = grid_for(points, points_batch, radius)
+    search = {"searching": True, "grid": grid, "balls": balls_on(grid, queries, queries_batch, radius), "tally": tally}
     launch(kernels.count, len(queries), device, **search)
     tally[:-1].cumsum_(0)
     if (total := read_total(tally, limit)) is None:

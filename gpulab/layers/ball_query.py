@@ -1,11 +1,14 @@
 """Ball query: the points within a radius of each query."""
 
+import math
+import numbers
 from typing import Any, NamedTuple
 
 import torch
 
 from gpulab.layers.ball_ops import ball_pairs_op, ball_query_op
-from gpulab.layers.point_index import Cloud, PointIndex, parse_cloud
+from gpulab.layers.balls import overflow_scale
+from gpulab.layers.point_index import POINTS_PADDING, QUERIES_PADDING, Cloud, PointIndex, parse_cloud, set_padding_aside
 from gpulab.layers.search.checks import check_count, check_length, search_dtype
 
 __all__ = ["BallQuery", "BallQueryResult", "Neighborhoods", "ball_pairs", "ball_query"]
@@ -48,9 +51,20 @@ def parse_clouds(points: Any, points_batch: Any, queries: Any, queries_batch: An
 
 
 def check_select(select: str) -> str:
-    if select not in ("nearest", "any"):
-        raise ValueError(f"select must be 'nearest' or 'any', got {select!r}")
+    if select not in ("nearest", "first", "any"):
+        raise ValueError(f"select must be 'nearest', 'first' or 'any', got {select!r}")
     return select
+
+
+def check_radius(radius: Any, dtype: torch.dtype, may_be_infinite: bool) -> float:
+    if not (isinstance(radius, (float, numbers.Real)) and radius == math.inf):
+        return check_length("radius", radius, dtype)
+    if not may_be_infinite:
+        raise ValueError(
+            "radius=inf puts every point in every ball: give a finite radius, "
+            "or ask ball_query for the nearest points with select='nearest'"
+        )
+    return math.inf
 
 
 def ball_query(
@@ -62,21 +76,31 @@ def ball_query(
     points_batch: torch.Tensor | None = None,
     queries_batch: torch.Tensor | None = None,
     select: str = "nearest",
+    points_lengths: torch.Tensor | None = None,
+    queries_lengths: torch.Tensor | None = None,
 ) -> BallQueryResult:
     """Up to `max_points` of the points at a distance `<= radius` from each query.
 
     `points` is `(N, D)` and `queries` `(Q, D)`, D 2 or 3. A batch is ragged (`points_batch` and
     `queries_batch`, in any order) or dense (`(B, N, D)` and `(B, Q, D)`, indexed within each cloud).
-    `select="nearest"` keeps the nearest, sorted, ties by index; `"any"` stops at the first found.
+    In a dense batch, rows past the `(B,)` lengths are ignored, whatever they hold.
+
+    `select="nearest"` keeps the nearest, sorted, ties by index, and also takes `radius=math.inf`.
+    `"first"` keeps the lowest indices, ascending, as PointNet++ does. `"any"` stops as soon as it has enough.
     """
     cloud, probes = parse_clouds(points, points_batch, queries, queries_batch)
-    radius = check_length("radius", radius, cloud.rows.dtype)
-    options = radius, check_count("max_points", max_points, 1, MAX_POINTS), check_select(select)
+    if points_lengths is not None and isinstance(points, PointIndex) and points._lengths is not None:
+        raise ValueError("this PointIndex has its own lengths: leave out points_lengths")
+    cloud = set_padding_aside(cloud, "points_lengths", points_lengths, POINTS_PADDING)
+    probes = set_padding_aside(probes, "queries_lengths", queries_lengths, QUERIES_PADDING)
+    radius = check_radius(radius, cloud.rows.dtype, may_be_infinite=check_select(select) == "nearest")
+    options = radius, check_count("max_points", max_points, 1, MAX_POINTS), select
     indices, counts, truncated = ball_query_op(cloud.rows, cloud.batch, probes.rows, probes.batch, *options)
     if queries.ndim == 3:
         shape = queries.shape[:2]
         cloud_starts = torch.arange(shape[0], device=queries.device)[:, None, None] * cloud.given.shape[1]
-        indices = indices.unflatten(0, shape).sub_(cloud_starts).clamp_(min=-1)
+        # Not in place: a selective checkpoint may keep the op's result.
+        indices = (indices.unflatten(0, shape) - cloud_starts).clamp(min=-1)
         counts, truncated = counts.view(shape), truncated.view(shape)
     return BallQueryResult(indices, counts, truncated)
 
@@ -99,8 +123,32 @@ def ball_pairs(
             f"points must have shape (N, D), got {tuple(cloud.given.shape)}: a list of pairs has no batch axis, "
             "so flatten the clouds and pass points_batch and queries_batch"
         )
-    radius = check_length("radius", radius, cloud.rows.dtype)
+    radius = check_radius(radius, cloud.rows.dtype, may_be_infinite=False)
     return ball_pairs_op(cloud.rows, cloud.batch, probes.rows, probes.batch, radius)
+
+
+def offsets_to(points: torch.Tensor, queries: torch.Tensor, indices: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
+    """Point minus query in each used slot, and 0 in the others."""
+    # Unused slots are masked below. They read rows in turn: were all on one, a GPU would queue their gradients.
+    padded = torch.nn.functional.pad(points, (0, 0, 0, 1))  # so that there is a row even with no points
+    rows = indices.flatten(-2)
+    rows = rows.where(rows >= 0, torch.arange(rows.shape[-1], device=rows.device) % padded.shape[-2])[..., None]
+    gathered = padded.gather(-2, rows.expand(*rows.shape[:-1], points.shape[-1]))
+    offsets = gathered.view(*indices.shape, points.shape[-1]) - queries[..., None, :]
+    return torch.where(mask[..., None], offsets, 0)
+
+
+def norms_of(offsets: torch.Tensor) -> torch.Tensor:
+    squares = offsets.square().sum(-1)
+    # The root has no derivative at 0: keep zeros away from it, in every order.
+    return torch.where(squares > 0, torch.where(squares > 0, squares, 1).sqrt(), 0)
+
+
+def unbounded_norms_of(offsets: torch.Tensor) -> torch.Tensor:
+    """Also right where a square would overflow, which a finite radius rules out."""
+    overflows = offsets.detach().square().sum(-1).isinf()
+    scales = torch.where(overflows, offsets.new_full((), overflow_scale(offsets.dtype)), 1)
+    return norms_of(offsets * scales[..., None]) / scales
 
 
 class BallQuery(torch.nn.Module):
@@ -108,9 +156,9 @@ class BallQuery(torch.nn.Module):
 
     def __init__(self, radius: float, max_points: int, select: str = "nearest") -> None:
         super().__init__()
-        self.radius = check_length("radius", radius)
-        self.max_points = check_count("max_points", max_points, 1, MAX_POINTS)
         self.select = check_select(select)
+        self.radius = check_radius(radius, torch.float64, may_be_infinite=select == "nearest")
+        self.max_points = check_count("max_points", max_points, 1, MAX_POINTS)
 
     def forward(
         self,
@@ -118,22 +166,28 @@ class BallQuery(torch.nn.Module):
         queries: torch.Tensor,
         points_batch: torch.Tensor | None = None,
         queries_batch: torch.Tensor | None = None,
+        *,
+        points_lengths: torch.Tensor | None = None,
+        queries_lengths: torch.Tensor | None = None,
     ) -> Neighborhoods:
-        batches = {"points_batch": points_batch, "queries_batch": queries_batch}
-        indices = ball_query(points, queries, self.radius, self.max_points, select=self.select, **batches).indices
+        indices = ball_query(
+            points,
+            queries,
+            self.radius,
+            self.max_points,
+            select=self.select,
+            points_batch=points_batch,
+            queries_batch=queries_batch,
+            points_lengths=points_lengths,
+            queries_lengths=queries_lengths,
+        ).indices
         mask = indices >= 0
         points = points._cloud.given if isinstance(points, PointIndex) else points
-        # Unused slots are masked below. They read rows in turn: were all on one, a GPU would queue their gradients.
-        padded = torch.nn.functional.pad(points, (0, 0, 0, 1))  # so that there is a row even with no points
-        rows = indices.flatten(-2)
-        rows = rows.where(rows >= 0, torch.arange(rows.shape[-1], device=rows.device) % padded.shape[-2])[..., None]
-        gathered = padded.gather(-2, rows.expand(*rows.shape[:-1], points.shape[-1]))
-        offsets = gathered.view(*indices.shape, points.shape[-1]) - queries[..., None, :]
-        offsets = torch.where(mask[..., None], offsets, 0)
-        squares = offsets.to(search_dtype(points.dtype)).square().sum(-1)
-        # The root has no derivative at 0: keep zeros away from it, in every order.
-        distances = torch.where(squares > 0, torch.where(squares > 0, squares, 1).sqrt(), 0)
-        return Neighborhoods(indices, mask, offsets, distances.to(points.dtype))
+        # A point's gradient is a sum over its slots, which would stall in half precision.
+        dtype = search_dtype(points.dtype)
+        offsets = offsets_to(points.to(dtype), queries.to(dtype), indices, mask)
+        distances = unbounded_norms_of(offsets) if self.radius == math.inf else norms_of(offsets)
+        return Neighborhoods(indices, mask, offsets.to(points.dtype), distances.to(points.dtype))
 
     def extra_repr(self) -> str:
         return f"radius={self.radius}, max_points={self.max_points}, select={self.select!r}"

@@ -12,6 +12,11 @@ from gpulab.layers.search.tree import count_up
 CACHED_POINTS = 2**18  # so many points fit in a CPU's cache, with their cells or their tree
 
 
+def overflow_scale(dtype: torch.dtype) -> float:
+    """Scaled by this power of two, no finite points are so far apart that their squared distance overflows."""
+    return 2.0**-514 if dtype == torch.float64 else 2.0**-66
+
+
 @per_precision
 def balls_struct(dtype: torch.dtype) -> Any:
     real: Any = wp.dtype_from_torch(dtype)

@@ -37,23 +37,30 @@ def check_close(actual: Any, expected: Any, tolerance: float) -> None:
 def check_ball_query(
     indices: Any, points: Any, queries: Any, radius: float, *, select: str = "nearest", truncated: Any = None
 ) -> None:
-    """Check `(Q, max_points)` indices, padded with -1, against scipy's KD-tree."""
+    """Check `(Q, max_points)` indices, padded with -1, against scipy's KD-tree. `radius` may be infinite."""
+    if select not in ("nearest", "first", "any"):
+        raise ValueError(f"select must be 'nearest', 'first' or 'any', got {select!r}")
     slack = rounding(points)
     indices, points, queries = as_array(indices), as_array(points), as_array(queries)
     if indices.ndim != 2 or len(indices) != len(queries):
         raise AssertionError(f"indices has shape {indices.shape}, expected ({len(queries)}, max_points)")
     cap, used = indices.shape[1], indices >= 0
     outer = radius * (1 + slack)
-    best, nearest = KDTree(points).query(queries, cap + 1, distance_upper_bound=outer * 1.01 + 1e-150, workers=-1)
+    tree = KDTree(points)
+    best, nearest = tree.query(queries, cap + 1, distance_upper_bound=outer * 1.01 + 1e-150, workers=-1)
+    best[nearest == len(points)] = np.nan  # scipy's "no point" is infinitely far, so inside an infinite ball
 
     def require(fine: np.ndarray, fault: str) -> None:
         bad = np.flatnonzero(~(fine if fine.ndim == 1 else fine.all(1)))
         if len(bad):
             row = bad[0]
-            expected = nearest[row][best[row] <= radius][:cap].tolist()
+            if select == "first":
+                kind, expected = "first", sorted(tree.query_ball_point(queries[row], radius))
+            else:
+                kind, expected = "nearest", nearest[row][best[row] <= radius].tolist()
             raise AssertionError(
                 f"{len(bad):,} of {len(queries):,} queries {fault}. The first is query {row}: "
-                f"got {shorten(indices[row].tolist())}, scipy's nearest are {shorten(expected)}"
+                f"got {shorten(indices[row].tolist())}, scipy's {kind} are {shorten(expected[:cap])}"
             )
 
     require((indices >= -1) & (indices < len(points)), "hold an index out of range")
@@ -67,11 +74,23 @@ def check_ball_query(
     require(used | ~surely_inside[:, :cap], "miss a point inside the ball")
     if select == "nearest":
         require(~used | np.isclose(found, best[:, :cap], rtol=2 * slack, atol=0), "are not the nearest points in order")
+    if select == "first":
+        require(~used[:, 1:] | (indices[:, 1:] > indices[:, :-1]), "are not in ascending order")
+        require(~passes_over_a_point(indices, tree, queries, radius * (1 - slack)), "pass over a lower index")
     if truncated is not None:
         require(
             np.where(as_array(truncated), best[:, cap] <= outer, ~surely_inside[:, cap]),
             "have the wrong truncation flag",
         )
+
+
+def passes_over_a_point(indices: np.ndarray, tree: KDTree, queries: np.ndarray, radius: float) -> np.ndarray:
+    """For each query, whether its ball holds a point that is not in its row, though a higher index is."""
+    passes = np.zeros(len(queries), bool)
+    for row, kept in enumerate(indices):  # one ball at a time, since each may hold the whole cloud
+        inside = np.array(tree.query_ball_point(queries[row], radius), np.int64)
+        passes[row] = not np.isin(inside[inside < kept.max(initial=-1)], kept).all()
+    return passes
 
 
 def shorten(values: list[Any]) -> str:

@@ -7,9 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gpulab import BallQuery, ball_pairs, ball_query
-from gpulab.layers.ball_ops import ball_pairs_op, ball_query_op
+from gpulab.layers.ball_ops import SCANNED_PER_SLOT, ball_pairs_op, ball_query_op
 from gpulab.layers.balls import CACHED_POINTS
-from gpulab.workbook import check_ball_pairs, check_ball_query, read_points
+from gpulab.workbook import check_ball_pairs, check_ball_query, lockstep, read_points
 from gpulab.workbook.geometry import grid_around
 from tests.helpers import CLOUDS, assert_same, cloud, on_side_stream, rand, real_data, replayed
 
@@ -58,7 +58,7 @@ def test_a_batch_entry_with_queries_and_no_points(every_build):
 def test_agrees_with_scipy(device, kind, size, dim, radius, cap, dtype, seed):
     points = cloud(kind, size, dim, seed, dtype).to(device)
     queries = torch.cat([cloud(kind, 25, dim, seed + 2, dtype).to(device), points[:5]])
-    for select in ("nearest", "any"):
+    for select in ("nearest", "first", "any"):
         indices, counts, truncated = ball_query(points, queries, radius, cap, select=select)
         check_ball_query(indices, points, queries, radius, select=select, truncated=truncated)
         assert torch.equal(counts, (indices >= 0).sum(1))
@@ -92,6 +92,9 @@ def test_ties_boundaries_and_batches_are_exact_on_whole_numbers(device, size, si
     result = ball_query(points.to(device), queries.to(device), radius, cap, **batches)
     assert torch.equal(result.indices.cpu(), expected)
     assert torch.equal(result.truncated.cpu(), inside.sum(1) > cap)
+    first = ball_query(points.to(device), queries.to(device), radius, cap, select="first", **batches)
+    assert first.indices.tolist() == [(row.nonzero()[:, 0].tolist() + [-1] * cap)[:cap] for row in inside]
+    assert torch.equal(first.truncated.cpu(), inside.sum(1) > cap)
     assert (
         sorted(ball_pairs(points.to(device), queries.to(device), radius, **batches).T.tolist())
         == inside.nonzero().tolist()
@@ -103,6 +106,27 @@ def test_float64_tells_apart_what_float32_cannot(every_build, scale):
     points = torch.zeros(500, 3, dtype=torch.float64, device=every_build)
     points[:, 0] = scale * (1 + 1e-13 * torch.arange(500.0, 0, -1, dtype=torch.float64))
     assert ball_query(points, 0 * points[:1], 2 * scale, 3).indices.tolist() == [[499, 498, 497]]
+
+
+@pytest.mark.parametrize("size", [4 * SCANNED_PER_SLOT, 4 * SCANNED_PER_SLOT + 1], ids=["scanned", "in cells"])
+@pytest.mark.parametrize("dtype, dim", [(torch.float32, 3), (torch.float64, 2)])
+def test_first_keeps_the_lowest_indices_of_each_cloud(every_build, size, dtype, dim):
+    points = rand(3, size, dim, dtype=dtype, device=every_build)
+    queries = 1.2 * rand(3, 40, dim, seed=1, dtype=dtype, device=every_build)
+    for radius in (0.1, 0.4):
+        indices, _, truncated = ball_query(points, queries, radius, 4, select="first")
+        for b in range(3):
+            check_ball_query(indices[b], points[b], queries[b], radius, select="first", truncated=truncated[b])
+
+
+def test_first_leaves_a_cell_once_its_indices_are_too_high(cuda_compiler):
+    def instructions(size):
+        points = rand(size, 3)
+        with lockstep(check=False) as run:
+            ball_query(points, points[:32], 0.4, 4, select="first")
+        return run.kernels["find_first"].instructions
+
+    assert instructions(20_000) < 3 * instructions(2_000)  # for ten times the points in each ball
 
 
 def test_a_tree_of_seven_levels(device):
@@ -127,6 +151,8 @@ def test_the_real_car(device):
     for radius, cap in ((0.05, 16), (0.25, 32), (1.0, 128)):
         result = ball_query(points, queries, radius, cap)
         check_ball_query(result.indices, points, queries, radius, truncated=result.truncated)
+    first = ball_query(points, queries, 0.25, 32, select="first")
+    check_ball_query(first.indices, points, queries, 0.25, select="first", truncated=first.truncated)
 
 
 def test_dense_batches_index_within_each_cloud(every_build):
@@ -183,12 +209,13 @@ P, B = torch.zeros(4, 3), torch.zeros(4, dtype=torch.int64)
         ({"queries": 1 / P}, "queries.*inf"),
         ({"radius": -1}, "radius.*-1"),
         ({"radius": math.nan}, "radius.*nan"),
-        ({"radius": math.inf}, "radius.*inf"),
+        ({"radius": -math.inf}, "radius.*-inf"),
+        ({"radius": 1e30}, r"radius.*1e\+30"),
         ({"radius": "1"}, "radius.*str"),
         ({"max_points": 0}, "max_points.*0"),
         ({"max_points": 2.0}, "max_points.*float"),
         ({"queries": torch.zeros(10**5, 3), "max_points": 10**8}, "80,000.0 GB, over the limit"),
-        ({"select": "first"}, "select.*first"),
+        ({"select": "last"}, "select.*last"),
         ({"points_batch": B}, "only points_batch"),
         ({"points_batch": B[:3], "queries_batch": B}, r"points_batch.*\(3,\)"),
         ({"points_batch": B, "queries_batch": B.float()}, "queries_batch.*float32"),

@@ -27,6 +27,7 @@ def test_these_calls_reach_every_kernel(run):
     points = rand(300, 3)
     ball_query(points, points, 0.1, 4)
     ball_query(points, points, 0.1, 4, select="any")
+    ball_query(points, points, 0.1, 4, select="first")
     ball_pairs(points, points, 0.1)
     neighbor_list(points, 0.1, cell=torch.eye(3), max_pairs=999)
     NeighborList(0.1, skin=0.05)(points)
@@ -46,7 +47,7 @@ def test_these_calls_reach_every_kernel(run):
 )
 def test_ball_queries_agree_with_scipy(kind, size, queries, dim, radius, cap, dtype, seed):
     points, queries = cloud(kind, size, dim, seed, dtype), cloud(kind, queries, dim, seed + 2, dtype)
-    for select in ("nearest", "any"):
+    for select in ("nearest", "first", "any"):
         indices, _, truncated = ball_query(points, queries, radius, cap, select=select)
         wb.check_ball_query(indices, points, queries, radius, select=select, truncated=truncated)
     wb.check_ball_pairs(ball_pairs(points, queries, radius), points, queries, radius)
@@ -84,7 +85,7 @@ def test_neighbor_lists_agree_with_ase(sizes, cutoff, periodic, options, dtype, 
         )
 
 
-@pytest.mark.parametrize("select", ["any", "nearest"])
+@pytest.mark.parametrize("select", ["any", "first", "nearest"])
 def test_the_real_car(select):
     real_data(CAR)
     points, queries, radius, cap = small_car()
@@ -107,9 +108,11 @@ def test_a_profile_counts_no_host_wait_that_is_none():
 def test_bad_values_that_a_fixed_shape_call_cannot_see(bad):
     points = rand(600, 3)
     broken = torch.cat([points, torch.tensor([[bad, 0.5, 0.5], [bad, bad, -bad]])])
-    indices = ball_query(broken, broken, 0.2, 5).indices
-    wb.check_ball_query(indices[:600], points, points, 0.2)
-    assert (indices[600:] == -1).all()
+    for select, radius, cap in (("nearest", 0.2, 5), ("first", 0.2, 5), ("first", 0.2, 20), ("nearest", torch.inf, 5)):
+        indices = ball_query(broken, broken, radius, cap, select=select).indices
+        wb.check_ball_query(indices[:600], points, points, radius, select=select)
+        assert (indices[600:] == -1).all()
+    assert ball_query(broken[-5:], points[:1], torch.inf, 5).counts == 3
     for box in (None, torch.ones(3)):
         result = neighbor_list(broken, 0.1, cell=None if box is None else box.diag(), max_pairs=9000)
         wb.check_neighbors(result.edge_index[:, : result.num_pairs], points, 0.1, box=box)

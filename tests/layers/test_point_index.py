@@ -1,4 +1,5 @@
 import copy
+import math
 import pickle
 
 import pytest
@@ -10,7 +11,7 @@ from tests.helpers import assert_same, rand
 
 
 def check_searches(index, points, queries, radius, cap=5):
-    for select in ("nearest", "any"):
+    for select in ("nearest", "first", "any"):
         indices, _, truncated = ball_query(index, queries, radius, cap, select=select)
         check_ball_query(indices, points, queries, radius, select=select, truncated=truncated)
     check_ball_pairs(ball_pairs(index, queries, radius), points, queries, radius)
@@ -23,6 +24,7 @@ def test_one_index_serves_any_radius_and_cap(every_build, dtype, dim):
     index = PointIndex(points)
     for radius, cap in ((0.1, 2), (0.0, 40), (0.101, 2), (0.5, 9)):
         check_searches(index, points, points[:40], radius, cap)
+    check_ball_query(ball_query(index, points[:40], math.inf, 9).indices, points, points[:40], math.inf)
 
 
 def test_it_keeps_a_copy(device):

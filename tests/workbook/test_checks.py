@@ -24,6 +24,37 @@ def test_wrong_ball_queries_are_caught(row, fault):
         check_ball_query([row], LINE, ORIGIN, 1.0)
 
 
+@pytest.mark.parametrize(
+    "row, fault",
+    [
+        ([3, 2], "ascending"),
+        ([2, 4], r"pass over a lower index.*got \[2, 4\], scipy's first are \[2, 3\]"),
+        ([3, 4], "pass over a lower index"),
+        ([2, -1], "miss a point"),
+    ],
+)
+def test_wrong_first_points_are_caught(row, fault):
+    check_ball_query([[2, 3]], LINE.flip(0), ORIGIN, 0.5, select="first", truncated=[True])
+    with pytest.raises(AssertionError, match=fault):
+        check_ball_query([row], LINE.flip(0), ORIGIN, 0.5, select="first")
+
+
+def test_the_first_point_may_be_on_the_boundary_or_after_it():
+    for row in ([1, 2], [2, 3]):
+        check_ball_query([row], LINE.flip(0), ORIGIN, 1.0, select="first")
+    with pytest.raises(ValueError, match="select must be"):
+        check_ball_query([[0]], LINE, ORIGIN, 1.0, select="frist")
+
+
+def test_an_infinite_ball_holds_every_point_and_no_more():
+    check_ball_query([[0, 1, 2, 3, 4, -1]], LINE, ORIGIN, torch.inf, truncated=[False])
+    check_ball_query([[-1]], LINE[:0], ORIGIN, torch.inf, truncated=[False])
+    with pytest.raises(AssertionError, match="miss a point"):
+        check_ball_query([[0, 1, 2, 3, -1, -1]], LINE, ORIGIN, torch.inf)
+    with pytest.raises(AssertionError, match="truncation flag"):
+        check_ball_query([[0, 1, 2, 3, 4]], LINE, ORIGIN, torch.inf, truncated=[True])
+
+
 def test_only_the_boundary_may_go_either_way():
     check_ball_query([[0, 1, 2, 3, -1]], LINE, ORIGIN, 1.0)
     check_ball_query([[0, 1, 2, -1, -1]], LINE, ORIGIN, 1.0)

@@ -101,6 +101,15 @@ def next_pack(cells: CellList, scan: wp.ref[Scan]) -> bool:
     return True
 
 
+@wp.func
+def skip_rows_above(cells: CellList, scan: wp.ref[Scan], keys: wp.array[wp.int64], row: int) -> None:
+    """A bucket is sorted by row, so once the scan has passed `row`, it can go on with the next bucket."""
+    if scan.slot < scan.stop:
+        key = load(keys, scan.slot)
+        if int(key) > row:
+            scan.slot = load(cells.ends, int(key >> wp.int64(32)))
+
+
 def size_cells(cells: CellList, points: torch.Tensor, batched: bool) -> None:
     """Give the table two to four buckets for each point."""
     cells.section_bits, cells.batched = min(max((2 * len(points) // SECTIONS).bit_length(), 2), 26), batched

@@ -50,7 +50,7 @@ def compiling() -> Iterator[None]:
             wp.config.log_level, wp.config.enable_tiles_in_stack_memory = settings
 
 
-def per_precision(define: Callable[[torch.dtype], Any]) -> Callable[[torch.dtype], Any]:
+def per_precision(define: Callable[..., Any]) -> Callable[..., Any]:
     """Decorates a function that defines kernels for one dtype, so that it runs once for each."""
     return functools.cache(compiling()(define))
 

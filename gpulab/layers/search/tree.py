@@ -80,7 +80,7 @@ def tree_kernels(dtype: torch.dtype) -> SimpleNamespace:
     def fill_leaves(first: int, tree: Tree, max_copies: int) -> None:
         """A thread for each slot. Ties go by index, so a point behind `max_copies` copies of itself is left out."""
         slot, point = first + wp.tid(), vec3(real(wp.nan))
-        if slot < tree.order.shape[0]:
+        if slot < tree.order.shape[0] and wp.isfinite(tree.points[tree.order[slot]]):
             point = tree.points[tree.order[slot]]
             other = slot - max_copies
             if other >= 0 and (not tree.batched or tree.systems[other] == tree.systems[slot]):
