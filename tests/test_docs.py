@@ -8,8 +8,9 @@ import gpulab.workbook
 from tests.helpers import ROOT, run_python
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/migrating.md", "docs/api.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/api.md"])
 def test_snippets_run(page):
+    """tests/recipes runs those of docs/migrating.md, each section on its own."""
     snippets = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
     assert snippets
     exec("\n".join(snippets), {})
