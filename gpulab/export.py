@@ -13,8 +13,17 @@ from gpulab.bundle import BUNDLE, PACKAGE
 
 SEARCH = ("search/cpu", "search/launch", "search/checks", "search/packs", "search/tally", "search/cells")
 BALL_QUERY = ("search/tree", "balls", "ball_cells", "ball_nearest", "point_index", "ball_ops", "ball_query")
-NEIGHBOR_KERNELS = ("lattice", "neighbor_pairs", "neighbor_cells")
-NEIGHBOR_LIST = (*NEIGHBOR_KERNELS, "neighbor_derivatives", "neighbor_op", "neighbor_skin", "neighbor_list")
+NEIGHBOR_LIST = (
+    "lattice",
+    "neighbor_pairs",
+    "neighbor_cells",
+    "neighbor_order",
+    "neighbor_derivatives",
+    "neighbor_op",
+    "neighbor_anchors",
+    "neighbor_skin",
+    "neighbor_list",
+)
 LAYERS = {
     "ball_query": SEARCH + BALL_QUERY,
     "neighbor_list": SEARCH + NEIGHBOR_LIST,

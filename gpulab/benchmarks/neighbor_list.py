@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from gpulab import NeighborList, neighbor_list
+from gpulab.benchmarks.argon import argon_at_constant_pressure
 from gpulab.benchmarks.clouds import AWKWARD, awkward_cloud, random_points
 from gpulab.benchmarks.runner import Workload, if_available
 from gpulab.models import SchNet
@@ -115,6 +116,16 @@ def workloads(device: torch.device, full: bool) -> Iterator[Workload]:
             "gpulab, no skin": partial(run, NeighborList(CUTOFF)),
         }
 
+    def constant_pressure() -> Contenders:
+        frames = [(positions.to(device), cell.to(device)) for positions, cell in argon_at_constant_pressure(200)]
+
+        def run(skin: float) -> None:
+            layer = NeighborList(8.0, skin=skin)
+            for frame in frames:
+                layer(*frame)
+
+        return {"gpulab, no skin": partial(run, 0.0), "gpulab": partial(run, SKIN)}
+
     def against_vesin(make: Callable[[], torch.Tensor]) -> Contenders:
         positions = make()
         return {"vesin": with_vesin([positions], None), "gpulab": partial(neighbor_list, positions.to(device), CUTOFF)}
@@ -162,6 +173,7 @@ def workloads(device: torch.device, full: bool) -> Iterator[Workload]:
         )
     for name, structure in ((protein, dhfr), (water, solvated)):
         yield Workload(f"40 steps with a skin, {name}", len(structure.numbers), partial(trajectory, structure), 5)
+    yield Workload("200 steps at constant pressure, argon at 8 A", 256, constant_pressure, 7)
     yield Workload(f"backward, {water}", len(solvated.numbers), partial(backward, solvated))
     for kind in AWKWARD:
         yield Workload(f"awkward, {kind}", 20_000, partial(against_vesin, partial(awkward_atoms, kind)), 5)

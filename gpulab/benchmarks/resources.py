@@ -16,6 +16,7 @@ from gpulab.layers.ball_cells import cell_kernels
 from gpulab.layers.ball_nearest import nearest_kernel
 from gpulab.layers.lattice import reduce_cells
 from gpulab.layers.layer_norm_triton import tile_for, triton_kernels
+from gpulab.layers.neighbor_anchors import anchor_kernels
 from gpulab.layers.neighbor_cells import atom_kernels
 from gpulab.layers.neighbor_pairs import pair_kernels
 from gpulab.layers.search.tree import tree_kernels
@@ -34,7 +35,7 @@ class Resources(NamedTuple):
 
 def warp_kernels(dtype: torch.dtype) -> list[wp.Kernel]:
     """Every kernel of the searches."""
-    groups = (define(dtype) for define in (cell_kernels, tree_kernels, pair_kernels, atom_kernels))
+    groups = (define(dtype) for define in (cell_kernels, tree_kernels, pair_kernels, atom_kernels, anchor_kernels))
     members = [reduce_cells, nearest_kernel(dtype), *(member for group in groups for member in vars(group).values())]
     return [member for member in members if isinstance(member, wp.Kernel)]
 

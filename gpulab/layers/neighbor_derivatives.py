@@ -25,7 +25,7 @@ def nan_on_overflow(distances: torch.Tensor) -> torch.Tensor:
 
 
 def save_pairs(ctx: Any, inputs: tuple[Any, ...], output: tuple[torch.Tensor, ...]) -> None:
-    call = Call(*inputs[: len(Call._fields)])
+    call = Call(*inputs)
     ctx.atoms, ctx.padded = call.positions.shape[0], call.max_pairs is not None
     ctx.cell_shape = None if call.cell is None else call.cell.shape
     ctx.set_materialize_grads(False)

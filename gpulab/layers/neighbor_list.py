@@ -88,7 +88,7 @@ def neighbor_list(
 
 class NeighborList(torch.nn.Module):
     """`neighbor_list` as a module. With a skin, it searches to `cutoff + skin` and only filters those
-    candidates until an atom has moved half the skin, or the cell, batch or atom count changes.
+    candidates until an atom has moved about half the skin. Wrapping and a slowly changing cell do no harm.
 
     That test reads the device, so the skin is not used in a compiled or traced call, nor on CUDA with `max_pairs`.
     """
@@ -121,14 +121,14 @@ class NeighborList(torch.nn.Module):
     ) -> NeighborListResult:
         options = self.cutoff, self.half_list, self.max_pairs, self.loop, self.pad_index
         call = parse_call(positions, cell, pbc, batch, *options)
-        if (
-            self.skin
-            and not needs_plain_torch()
-            and holds_real_values(*call)
-            and (self.max_pairs is None or not on_cuda_path(positions.device))
-        ):
-            return as_result(SearchWithSkin.apply(*call, self), positions.dtype)
-        return as_result(search_afresh(call), positions.dtype)
+        if not self.skin or (self.max_pairs is not None and on_cuda_path(positions.device)):
+            return as_result(search_afresh(call), positions.dtype)
+        if needs_plain_torch() or not holds_real_values(*call):
+            return as_result(search_afresh(call._replace(ordered=True)), positions.dtype)
+        return as_result(SearchWithSkin.apply(*call, self), positions.dtype)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_candidates": None}
 
     def extra_repr(self) -> str:
         return (

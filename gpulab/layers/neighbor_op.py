@@ -8,9 +8,10 @@ import torch
 from gpulab.layers.lattice import check_lattices
 from gpulab.layers.neighbor_cells import MAX_SHIFT, count_pairs, list_pairs
 from gpulab.layers.neighbor_derivatives import pair_gradients, save_pairs
-from gpulab.layers.neighbor_pairs import Call, Candidates, anchored_atoms, empty_outputs, filter_candidates, pair_bytes
+from gpulab.layers.neighbor_order import sort_pairs
+from gpulab.layers.neighbor_pairs import Call, empty_outputs, filter_every_pair, pair_bytes
 from gpulab.layers.search.checks import check_count, check_values
-from gpulab.layers.search.launch import OP_NAMESPACE, set_fields
+from gpulab.layers.search.launch import OP_NAMESPACE
 from gpulab.layers.search.tally import mean_count, too_many_pairs
 
 ALL_PAIRS_ATOMS = 100  # up to so many atoms without a cell, every pair gets a thread, and nothing is sorted
@@ -34,16 +35,18 @@ def neighbor_list_op(
     max_pairs: int | None,
     loop: bool = False,
     pad_index: int | None = None,
+    ordered: bool = False,
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor]:
     check_count("the number of atoms", len(positions), 0)
     max_pairs, pad_index = parse_size("max_pairs", max_pairs, 1), parse_size("pad_index", pad_index, 0)
-    call = Call(positions, cell, pbc, batch, cutoff, half, max_pairs, loop, pad_index)
+    call = Call(positions, cell, pbc, batch, cutoff, half, max_pairs, loop, pad_index, ordered)
     if len(positions) == 0 or (cell is None and len(positions) <= ALL_PAIRS_ATOMS):
-        atoms, candidates = anchored_atoms(call, positions, leeway=0.0), set_fields(Candidates(), every_pair=True)
-        outputs = filter_candidates(call, atoms, candidates, count=len(positions) ** 2)
+        outputs = filter_every_pair(call)
     else:
         outputs = list_pairs(call, search := count_pairs(call))
     if outputs:
+        if ordered:
+            sort_pairs(outputs)
         return outputs
 
     check_values("positions", positions, "batch", batch)

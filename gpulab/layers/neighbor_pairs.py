@@ -25,6 +25,7 @@ class Call(NamedTuple):
     max_pairs: int | None
     loop: bool = False
     pad_index: int | None = None
+    ordered: bool = False  # by `j` and the shift too, not only by `i`
 
 
 @wp.struct
@@ -40,6 +41,8 @@ class Records:
 class Candidates:
     every_pair: bool  # of a small molecule. Otherwise the candidates are the records.
     records: Records
+    wrapped: bool  # since the records were written, by so many periodic cells for each atom
+    jumps: wp.array[wp.vec4i]
     picked: bool  # pair p of the result is candidate `picks[p]`. Otherwise it is candidate p.
     picks: wp.array[wp.int64]
 
@@ -65,6 +68,8 @@ def read_candidate(atoms: Any, candidates: Candidates, row: int) -> tuple[int, i
     if candidates.every_pair:
         return row // atoms.positions.shape[0], row % atoms.positions.shape[0], wp.vec3i()
     i, j, shift = read_record(candidates.records, row)
+    if candidates.wrapped:
+        shift += xyz(load_wide(candidates.jumps, i) - load_wide(candidates.jumps, j))
     return i, j, shift
 
 
@@ -158,23 +163,18 @@ def pair_kernels(dtype: torch.dtype) -> SimpleNamespace:
         distances: wp.array[real]
 
     @wp.kernel(module="unique", module_options=KERNEL_OPTIONS)
-    def copy_atoms(first: int, atoms: Atoms, given: wp.array[vec3], anchors: wp.array[vec3], leeway: real) -> None:
-        """A thread for each atom: pad its position. The candidates hold only while it stays near its anchor."""
+    def copy_atoms(first: int, atoms: Atoms, given: wp.array[vec3]) -> None:
+        """A thread for each atom: pad its position."""
         i = first + wp.tid()
         copy_atom(atoms, i, given[i])
-        if wp.length(given[i] - anchors[i]) > leeway:
-            give_up(atoms.tally)
 
     @wp.kernel(module="unique", module_options=KERNEL_OPTIONS)
     def test_pairs(first: int, atoms: Atoms, candidates: Candidates, keep: wp.array[bool]) -> None:
-        """A thread for each candidate: does it belong in the list?"""
+        """A thread for each pair of a small molecule: does it belong in the list?"""
         row = first + wp.tid()
         i, j, shift = read_candidate(atoms, candidates, row)
-        if candidates.every_pair:
-            may_pair = (i != j or atoms.loop) and system_of(atoms, i) == system_of(atoms, j)
-            store(keep, row, may_pair and is_listed(atoms, i, j, shift))
-        else:
-            store(keep, row, wp.length(pair_vector(atoms, i, j, shift)) < atoms.cutoff)
+        may_pair = (i != j or atoms.loop) and system_of(atoms, i) == system_of(atoms, j)
+        store(keep, row, may_pair and is_listed(atoms, i, j, shift))
 
     @wp.kernel(module="unique", module_options=KERNEL_OPTIONS)
     def write_pairs(first: int, atoms: Atoms, candidates: Candidates, out: Pairs) -> None:
@@ -204,7 +204,7 @@ def pair_bytes(positions: torch.Tensor) -> int:
 
 
 def fill_atoms(atoms: Any, call: Call, tally_rows: int) -> None:
-    positions, cell, pbc, batch, cutoff, half, max_pairs, loop, _ = call
+    positions, cell, pbc, batch, cutoff, half, max_pairs, loop, *_ = call
     limit = pair_limit(pair_bytes(positions), positions.device)
     if max_pairs is not None and max_pairs > limit:
         raise ValueError(f"max_pairs={max_pairs:,} is over the limit of {limit:,} (half of the device's memory)")
@@ -239,11 +239,9 @@ def new_pairs(call: Call, atoms: Any) -> tuple[Any, Any]:
     return (*outputs, num_pairs), out
 
 
-def filter_candidates(call: Call, atoms: Any, candidates: Candidates, count: int) -> Any:
-    """The outputs for those of `count` candidates that are pairs, or None if the budget was spent."""
+def write_kept(call: Call, atoms: Any, candidates: Candidates, keep: torch.Tensor) -> Any:
+    """The outputs for the candidates that passed their test, or None if the budget was spent."""
     kernels, device = pair_kernels(call.positions.dtype), call.positions.device
-    keep = allocate((count,), torch.bool, device)
-    launch(kernels.test, count, device, atoms=atoms, candidates=candidates, keep=keep)
     # NumPy finds the kept ones twenty times as fast as torch does on a CPU.
     picks = None if on_cuda_path(device) else torch.from_numpy(keep.numpy().nonzero()[0])
     atoms.tally.tensor[:1].fill_(keep.sum() if picks is None else len(picks))
@@ -255,9 +253,11 @@ def filter_candidates(call: Call, atoms: Any, candidates: Candidates, count: int
     return outputs
 
 
-def anchored_atoms(call: Call, anchors: torch.Tensor, leeway: float) -> Any:
+def filter_every_pair(call: Call) -> Any:
     kernels, given = pair_kernels(call.positions.dtype), call.positions
     atoms = kernels.Atoms()
     fill_atoms(atoms, call, tally_rows=1)
-    launch(kernels.copy, len(given), given.device, atoms=atoms, given=given, anchors=anchors, leeway=leeway)
-    return atoms
+    launch(kernels.copy, len(given), given.device, atoms=atoms, given=given)
+    candidates, keep = set_fields(Candidates(), every_pair=True), given.new_empty(len(given) ** 2, dtype=torch.bool)
+    launch(kernels.test, len(keep), given.device, atoms=atoms, candidates=candidates, keep=keep)
+    return write_kept(call, atoms, candidates, keep)

@@ -1,0 +1,24 @@
+"""One order for the pairs, however they were found: by `i`, then by `j`, then by the shift.
+
+A skin needs it. Checkpointing runs a call again after the candidates have changed, and must get the same rows.
+"""
+
+import torch
+
+
+def pair_order(keys: torch.Tensor, shifts: torch.Tensor) -> torch.Tensor:
+    """The permutation that sorts the pairs. `keys` is `i << 32 | j`."""
+    in_order, order = keys.sort(stable=True)
+    if (in_order[1:] == in_order[:-1]).any():  # only in a small cell do two atoms pair up more than once
+        for column in (shifts[:, 2], shifts[:, 1], shifts[:, 0], keys):
+            order = order[column[order].sort(stable=True).indices]
+    return order
+
+
+def sort_pairs(outputs: tuple[torch.Tensor, ...]) -> None:
+    """In place. Unused slots stay last."""
+    vectors, distances, (i, j), shifts, num_pairs = outputs
+    used = [values[: int(num_pairs)] for values in (i, j, shifts, vectors, distances)]
+    order = pair_order(used[0] << 32 | used[1], used[2])
+    for values in used:
+        values.copy_(values.index_select(0, order))
