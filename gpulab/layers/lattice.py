@@ -104,8 +104,10 @@ def is_three_flags(pbc: Any) -> bool:
 
 
 def pbc_tensor(pbc: Any, device: torch.device) -> torch.Tensor:
-    if is_three_flags(pbc):
-        return torch.stack([torch.full((), bool(flag), device=device) for flag in pbc])  # a copy would make a GPU wait
+    if is_three_flags(pbc):  # filled in on the device, since a copy would make a GPU wait
+        if all(pbc):
+            return torch.ones(3, dtype=torch.bool, device=device)
+        return torch.stack([torch.full((), bool(flag), device=device) for flag in pbc])
     try:
         pbc = pbc if isinstance(pbc, torch.Tensor) else torch.tensor(pbc, device="cpu")
     except (TypeError, ValueError, RuntimeError) as error:

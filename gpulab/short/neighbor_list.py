@@ -24,7 +24,7 @@ MARGIN = 1.01  # bins are a little wider than the cutoff, to cover rounding
 class NeighborListResult(NamedTuple):
     edge_index: torch.Tensor  # (2, E) atoms i (ascending) and j
     shifts: torch.Tensor  # (E, 3) cell images crossed
-    vectors: torch.Tensor  # (E, 3) positions[j] - positions[i] + shifts @ cell
+    vectors: torch.Tensor  # (E, 3) positions[j] - positions[i] + shifts.to(cell) @ cell
     distances: torch.Tensor  # (E,)
     num_pairs: torch.Tensor
 
