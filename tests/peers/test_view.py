@@ -6,7 +6,7 @@ from tests.helpers import run_python
 from tests.peers.view import FOLDER
 
 IMPORT_AND_LEAVE = """
-import importlib.util, os, sys
+import importlib.metadata, importlib.util, os, sys
 import torch, warp
 from tests.peers.view import peers_in_view
 
@@ -16,9 +16,10 @@ def state():
 import torch._dynamo  # sets variables of its own
 before = state()
 with peers_in_view():
-    import mace.modules, physicsnemo.models.meshgraphnet
+    import importlib_metadata, mace, physicsnemo, tensordict.nn
     assert all(old != new for old, new in zip(before, state()))
 assert state() == before
+assert importlib.metadata.version("torch")
 
 import torch_geometric.typing
 assert not torch_geometric.typing.WITH_TORCH_SCATTER

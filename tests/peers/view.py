@@ -4,9 +4,11 @@ import contextlib
 import importlib
 import os
 import sys
+from importlib.machinery import PathFinder
 from pathlib import Path
 from unittest import mock
 
+import matplotlib
 import torch._functorch.vmap
 import warp
 
@@ -29,12 +31,15 @@ def take_out_modules():
 
 
 @contextlib.contextmanager
-def restoring(module):
-    before = dict(vars(module))
+def restoring(owner):
+    """Puts back the attributes of a module or a class that were changed or deleted."""
+    before = dict(vars(owner))
     try:
         yield
     finally:
-        vars(module).update(before)
+        for name, value in before.items():
+            if vars(owner).get(name) is not value:
+                setattr(owner, name, value)
 
 
 @contextlib.contextmanager
@@ -48,7 +53,9 @@ def peers_in_view():
         # Last on the path, since MACE ships a package named `tests`.
         mock.patch.object(sys, "path", [*sys.path, str(FOLDER), str(STAND_INS)]),
         mock.patch.object(sys, "meta_path", list(sys.meta_path)),
+        restoring(PathFinder),  # importlib_metadata puts its own finder on that list, and disables this one
         mock.patch.dict(os.environ),  # MACE turns off the safety check of torch.load
+        matplotlib.rc_context(),  # MACE sets the font size
         mock.patch.object(warp.config, "log_level", warp.config.log_level),  # PhysicsNeMo sets it
         restoring(torch._functorch.vmap),  # tensordict replaces parts of it
     ):
