@@ -4,7 +4,7 @@ from ase.build import bulk, fcc111
 from ase.calculators.calculator import PropertyNotImplementedError
 from ase.calculators.lj import LennardJones
 from ase.cluster import Icosahedron
-from ase.filters import FrechetCellFilter
+from ase.filters import UnitCellFilter
 from ase.optimize import BFGS
 
 from tests.recipes.page import recipe
@@ -48,7 +48,7 @@ def test_a_cluster_has_forces_and_no_stress(page):
 def test_a_cell_relaxes_as_with_their_calculator(page):
     ours, theirs = with_both_calculators(page, sheared_crystal())
     for atoms in (ours, theirs):
-        assert BFGS(FrechetCellFilter(atoms), logfile=None).run(fmax=1e-4, steps=100)
+        assert BFGS(UnitCellFilter(atoms), logfile=None).run(fmax=1e-4, steps=100)
     assert np.abs(ours.cell - sheared_crystal().cell).max() > 0.05
     np.testing.assert_allclose(ours.cell, theirs.cell, atol=1e-7)
     np.testing.assert_allclose(ours.positions, theirs.positions, atol=1e-7)

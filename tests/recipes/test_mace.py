@@ -48,8 +48,8 @@ def model(peers):
 
 
 def structures():
-    """A crystal whose cell is smaller than the cutoff, a slab with hardly any vacuum, and a molecule with no cell."""
-    systems = [bulk("Si"), fcc111("Cu", (2, 1, 2), vacuum=0.5), molecule("H2O")]
+    """A crystal whose cell is smaller than the cutoff, a slab with hardly any vacuum, and two molecules."""
+    systems = [bulk("Si"), fcc111("Cu", (2, 1, 2), vacuum=0.5), molecule("H2O"), molecule("H2O2", vacuum=1)]
     for system in systems:
         system.rattle(0.1)
     return systems

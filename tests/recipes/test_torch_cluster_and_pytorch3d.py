@@ -72,6 +72,14 @@ def test_knn(cluster, dim, batched, k):
     assert torch.equal(cluster.knn(x, y, k, batch_x, batch_y), torch.stack([found.nonzero()[:, 0], nearest[found]]))
 
 
+@pytest.mark.parametrize("loop", [False, True])
+def test_knn_graph(cluster, loop):
+    x, batch = rand(60, 2), three_systems(60)
+    squares = squared_distances(x, x, batch, batch).fill_diagonal_(0 if loop else torch.inf)
+    center, neighbor = torch.arange(60).repeat_interleave(4), squares.topk(4, largest=False).indices.flatten()
+    assert torch.equal(cluster.knn_graph(x, 4, batch, loop), torch.stack([neighbor, center]))
+
+
 def test_an_empty_cloud_has_no_edges(cluster):
     x, empty = rand(5, 3), rand(0, 3)
     for edges in (cluster.radius(empty, x, 1), cluster.radius_graph(empty, 1), cluster.knn(x, empty, 2)):
