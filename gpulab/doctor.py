@@ -56,8 +56,11 @@ def warp_on(device: str) -> str:
     search = gpulab.ball_query  # raises if Warp is missing
     warp = importlib.import_module("warp")
     if device == "cuda":
-        warp.config.log_level = warp.LOG_WARNING
-        if advice := warp_driver_advice(warp.get_cuda_toolkit_version() or (13, 0), driver_version()):
+        from gpulab.layers.search.launch import compiling
+
+        with compiling():  # which starts Warp quietly
+            toolkit = warp.get_cuda_toolkit_version() or (13, 0)
+        if advice := warp_driver_advice(toolkit, driver_version()):
             raise RuntimeError(advice)
         torch_on_cuda()
     points = torch.eye(3, device=device)

@@ -45,6 +45,10 @@ def after_failure(kernel: Any, error: Exception) -> Exception:
     `wp.launch` would fail on all the others there."""
     import warp as wp
 
+    from gpulab.layers.search.launch import cache_error
+
+    if explained := cache_error(error):
+        return explained
     message = str(error.args[0]) if error.args else ""
     if message.startswith("Error while parsing function"):
         kernel.module._live_kernels.discard(kernel)

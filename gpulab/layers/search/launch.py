@@ -1,12 +1,15 @@
 """Run a Warp kernel on torch tensors: on the current CUDA stream, or on the CPU's threads."""
 
 import contextlib
+import errno
 import functools
 import inspect
+import json
 import os
 import re
 import threading
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -25,6 +28,7 @@ KERNEL_OPTIONS = {
     "cpu_compiler_flags": "-march=native -fno-slp-vectorize -mllvm=-unroll-full-max-count=4"
     " -mllvm=-inline-threshold=9000 -mllvm=-inline-cold-callsite-threshold=3000",
 }
+LOAD_FAILURE = "Failed to load (CPU|CUDA) module"  # Warp raises a plain Exception
 compile_lock = threading.RLock()
 if hasattr(os, "register_at_fork"):  # a child must not inherit half a compilation
     os.register_at_fork(
@@ -37,6 +41,24 @@ def on_cuda_path(device: torch.device) -> bool:
     return device.type == "cuda" or LOCKSTEP_MARK in vars(wp)
 
 
+def cache_error(error: Exception) -> RuntimeError | None:
+    """The error to raise instead, if this one comes from Warp's cache of compiled kernels. Warp's own do not say so."""
+    if wp.config.kernel_cache_dir is None:
+        return None
+    folder = Path(wp.config.kernel_cache_dir)
+    if isinstance(error, OSError):
+        path = Path(str(error.filename))
+        on_its_path = path.is_relative_to(folder) or folder.is_relative_to(path)
+        if not on_its_path and error.errno != errno.ENOSPC:  # a full disk names no file
+            return None
+        fault, remedy = "cannot be used", "Set WARP_CACHE_PATH to a folder that you can write to"
+    elif isinstance(error, (json.JSONDecodeError, UnicodeDecodeError)) or re.match(LOAD_FAILURE, str(error)):
+        fault, remedy = "may be damaged", "Delete that folder, or set WARP_CACHE_PATH to a new one"
+    else:
+        return None
+    return RuntimeError(f"Warp's kernel cache in {folder} {fault}. {remedy}, and restart Python. Warp said: {error}")
+
+
 @contextlib.contextmanager
 def compiling() -> Iterator[None]:
     """One thread at a time, quietly, and without the static pointer to tiles that CPU threads would fight over."""
@@ -46,6 +68,10 @@ def compiling() -> Iterator[None]:
         try:
             wp.init()
             yield
+        except Exception as error:
+            if explained := cache_error(error):
+                raise explained from error
+            raise
         finally:
             wp.config.log_level, wp.config.enable_tiles_in_stack_memory = settings
 
