@@ -63,10 +63,7 @@ def sort_heap(heap: Integers, size: int) -> None:
 
 
 @wp.func
-def finish_row(out: Found, row: int, count: int, truncated: bool) -> None:
-    out.counts[row] = wp.int64(count)
-    out.truncated[row] = truncated
-    indices = out.indices[row]
+def pad_row(indices: Integers, count: int) -> None:
     while count < indices.shape[0]:
         store(indices, count, wp.int64(-1))
         count += 1
@@ -129,7 +126,9 @@ def cell_kernels(dtype: torch.dtype) -> SimpleNamespace:
             while hits != 0 and count < indices.shape[0]:
                 store(indices, count, take_point(grid, scan, hits))
                 count += 1
-        finish_row(out, row, count, hits != 0)
+        out.counts[row] = wp.int64(count)
+        out.truncated[row] = hits != 0
+        pad_row(indices, count)
 
     @wp.kernel(module="unique", module_options=KERNEL_OPTIONS)
     def find_first(first: int, grid: Grid, balls: Balls, out: Found) -> None:
@@ -154,7 +153,9 @@ def cell_kernels(dtype: torch.dtype) -> SimpleNamespace:
         if not truncated:
             heapify_indices(indices, count)
         sort_heap(indices, count)
-        finish_row(out, row, count, truncated)
+        out.counts[row] = wp.int64(count)
+        out.truncated[row] = truncated
+        pad_row(indices, count)
 
     @wp.kernel(module="unique", module_options=KERNEL_OPTIONS)
     def count_all(first: int, grid: Grid, balls: Balls, tally: Integers) -> None:

@@ -84,7 +84,8 @@ def gap(x: Any, low: Any, high: Any):
 
 @per_precision
 def nearest_kernel(dtype: torch.dtype, unbounded: bool = False) -> wp.Kernel:
-    """An `unbounded` ball, of infinite radius, also holds points whose squared distance overflows."""
+    """The `unbounded` kernel is a second pass for an infinite radius. It searches again where the first pass ran out
+    of points, and can also order those whose squared distance overflows, which makes every comparison slower."""
     real: Any = wp.dtype_from_torch(dtype)
     vec3: Any = wp.types.vector(3, real)
     Squares: Any = wp.types.vector(LANES, real)
@@ -233,7 +234,9 @@ def nearest_kernel(dtype: torch.dtype, unbounded: bool = False) -> wp.Kernel:
         row = int(balls.order[first + wp.tid()])
         center, bound, keys = load(balls.centers, row), balls.radius * balls.radius, out.indices[row]
         if wp.static(unbounded):
-            bound = wp.where(wp.isfinite(center), bound, real(-1.0))  # an infinite query has no neighbors
+            if out.truncated[row] or not wp.isfinite(center):
+                return
+            bound = real(wp.inf)
         count, farthest, is_heap, truncated = wp.int32(0), wp.int64(-1), wp.bool(False), wp.bool(False)
         walk = start_walk(tree, balls, row)
         twig = walk.box if walk.level == 2 else next_twig(tree, walk, center, bound, True)

@@ -66,14 +66,17 @@ def ball_query_op(
     if len(points) == 0 or len(queries) == 0:
         return indices.fill_(-1), counts.zero_(), truncated.zero_()
     if select == "nearest":
-        kernel = nearest_kernel(points.dtype, unbounded=True) if radius == math.inf else nearest_kernel(points.dtype)
-        structure = {"tree": tree_for(points, points_batch, max_points)}
-        balls = new_balls(queries, queries_batch, radius, len(points), lambda: curve_order(queries))
+        kernel, structure = nearest_kernel(points.dtype), {"tree": tree_for(points, points_batch, max_points)}
+        finite_radius = min(radius, math.sqrt(torch.finfo(points.dtype).max) / 2)  # its square is finite too
+        balls = new_balls(queries, queries_batch, finite_radius, len(points), lambda: curve_order(queries))
     else:
         kernel, grid = kernel_and_grid(points, points_batch, radius, max_points, select, cloud_size)
         structure, balls = {"grid": grid}, balls_on(grid, queries, queries_batch, radius)
     out = set_fields(Found(), indices=wp.from_torch(indices), counts=counts, truncated=truncated)
     launch(kernel, len(queries), device, searching=True, **structure, balls=balls, out=out)
+    if select == "nearest" and radius == math.inf:
+        second_pass = nearest_kernel(points.dtype, unbounded=True)
+        launch(second_pass, len(queries), device, searching=True, **structure, balls=balls, out=out)
     return indices, counts, truncated
 
 

@@ -51,6 +51,13 @@ def test_squares_that_overflow_are_still_in_order(every_build, dtype, exponent):
     assert indices[0, :11].tolist() == [0, *range(100, 110)]
 
 
+def test_near_and_far_points_in_one_row(every_build):
+    points = torch.tensor([[x, 0] for x in (3e38, -2e19, 1e19, 2e-9, 1e-9, 1e30)], device=every_build)
+    for cap in (2, 3, 5, 6, 7):
+        result = ball_query(points, 0 * points[:1], math.inf, cap)
+        assert result.indices.tolist() == [[4, 3, 2, 1, 5, 0, -1][:cap]] and result.truncated == (cap < 6)
+
+
 def test_distances_whose_squares_overflow(device):
     points = torch.tensor([[3e30, 4e30], [3, 4], [0, 0]], device=device, requires_grad=True)
     distances = BallQuery(math.inf, 4)(points, torch.zeros(1, 2, device=device)).distances
