@@ -100,7 +100,7 @@ def ball_query(
         shape = queries.shape[:2]
         cloud_starts = torch.arange(shape[0], device=queries.device)[:, None, None] * cloud.given.shape[1]
         # Not in place: a selective checkpoint may keep the op's result.
-        indices = (indices.unflatten(0, shape) - cloud_starts).clamp_(min=-1)
+        indices = (indices.unflatten(0, shape) - cloud_starts).clamp_min_(-1)
         counts, truncated = counts.view(shape), truncated.view(shape)
     return BallQueryResult(indices, counts, truncated)
 
