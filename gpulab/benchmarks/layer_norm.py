@@ -10,6 +10,8 @@ from gpulab import LayerNorm
 from gpulab.benchmarks.runner import Workload
 from gpulab.workbook.timing import Contenders
 
+SMALL_CALLS = 100  # one call is too short to time
+
 
 def why_untimed(backend: str, device: torch.device) -> str | None:
     """Why a kernel cannot be timed on this device; None if it can."""
@@ -50,7 +52,24 @@ def layer_norm_passes(rows: int, device: torch.device, dtype: torch.dtype) -> Co
     }
 
 
+def small_forward_passes(device: torch.device) -> Contenders:
+    """What the wrapper itself costs: on 4 rows the arithmetic is next to nothing."""
+    x = torch.randn(4, 128, device=device)
+
+    def calls(layer: torch.nn.Module) -> None:
+        for _ in range(SMALL_CALLS):
+            layer(x)
+
+    return {
+        "nn.LayerNorm": partial(calls, torch.nn.LayerNorm(128, device=device)),
+        "gpulab, auto": partial(calls, LayerNorm(128, device=device)),
+    }
+
+
 def workloads(device: torch.device, full: bool) -> Iterator[Workload]:
+    yield Workload(
+        f"small input, {SMALL_CALLS} forward passes on 4 rows", 4, partial(small_forward_passes, device), 101
+    )
     on_gpu = device.type == "cuda"
     for dtype in (torch.float32, torch.float16) if on_gpu else (torch.float32,):
         for rows in (1_000, 10_000, 100_000, 1_200_000) if full or on_gpu else (1_000, 10_000, 100_000):

@@ -124,6 +124,37 @@ def on_device(x: torch.Tensor) -> contextlib.AbstractContextManager[Any]:
     return torch.cuda.device(x.device) if x.is_cuda else contextlib.nullcontext()
 
 
+def in_forward_mode() -> bool:
+    return torch.autograd.forward_ad._current_level >= 0
+
+
+def written_out(x: torch.Tensor, shape: Sequence[int], weight: Any, bias: Any, eps: float) -> torch.Tensor:
+    """Torch's rule for forward mode takes the statistics for constants, so a derivative of its result is wrong."""
+    axes, values = tuple(range(-len(shape), 0)), x.to(torch.promote_types(x.dtype, torch.float32))
+    centered = values - values.mean(axes, keepdim=True)
+    y = centered * (centered.square().mean(axes, keepdim=True) + eps).rsqrt()
+    y = y if weight is None else y * weight
+    return (y if bias is None else y + bias).to(x.dtype)
+
+
+def without_autocast(x: torch.Tensor) -> contextlib.AbstractContextManager[Any]:
+    enabled = not x.is_meta and torch.is_autocast_enabled(x.device.type)
+    return torch.autocast(x.device.type, enabled=False) if enabled else contextlib.nullcontext()
+
+
+def torch_suffices(x: torch.Tensor, shape: Sequence[int], weight: torch.Tensor | None) -> bool:
+    """Torch's kernel needs nothing cast or flattened. On a small input, each such step would cost as much as it."""
+    if len(shape) > 1 and not x.is_cpu:
+        return False
+    alike = weight is None or weight.dtype == x.dtype
+    if x.dtype not in HALVES:
+        return alike
+    if x.is_cpu:  # only its backward pass is too coarse, and a trace may get one later
+        inference = not torch.is_grad_enabled() and not torch.jit.is_tracing()
+        return inference and (weight is None or weight.dtype in (x.dtype, torch.float32))
+    return alike and x.is_cuda and not torch.is_autocast_enabled("cuda")
+
+
 def check_backend(backend: str) -> str:
     if backend not in BACKENDS:
         raise ValueError(f"backend must be one of {BACKENDS}, got {backend!r}")
@@ -158,7 +189,7 @@ class LayerNorm(torch.nn.LayerNorm):
 
     def backend_for(self, x: torch.Tensor) -> str:
         """The name of the back end that would run on `x`."""
-        if self.backend == "torch":
+        if self.backend == "torch" or torch.jit.is_tracing():  # a trace, and so ONNX, can hold only torch's op
             return "torch"
         if self.backend != "auto":
             if obstacle := self._obstacle(check_backend(self.backend), x):
@@ -190,7 +221,7 @@ class LayerNorm(torch.nn.LayerNorm):
             return f"a row must fit in registers. Keep it to {MAX_TRITON_WIDTH} values"
         if backend == "transformer_engine" and (self.weight is None or self.bias is None):
             return "it needs a weight and a bias. Turn on elementwise_affine and bias"
-        if torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0:
+        if torch._C._are_functorch_transforms_active() or in_forward_mode():
             return "it supports neither torch.func nor forward-mode derivatives. Use torch.autograd.grad"
         return None
 
@@ -200,20 +231,31 @@ class LayerNorm(torch.nn.LayerNorm):
             raise TypeError(f"input must be a floating-point tensor, got {getattr(x, 'dtype', type(x).__name__)}")
         if x.is_nested:
             return torch.nn.LayerNorm.forward(self, x)
-        if x.shape[-len(shape) :] != shape:
-            raise ValueError(f"input must end in the normalized_shape {shape}, got {tuple(x.shape)}")
-        if weight is not None and weight.device != x.device:
-            raise ValueError(f"input must be on {weight.device} like the layer, got {x.device}")
+        if not (tracing := torch.jit.is_tracing()):  # a trace would record the sizes that are read here
+            self._check_input(x, weight)
         backend = self.backend_for(x)
-        if len(shape) > 1:  # torch's CUDA backward pass is reported to write out of bounds on such shapes
+        if in_forward_mode():
+            return written_out(x, shape, weight, bias, self.eps)
+        if backend == "torch" and torch_suffices(x, shape, weight):
+            return torch.layer_norm(x, shape, weight, bias, self.eps)
+        flatten = len(shape) > 1 and not tracing
+        if flatten:  # torch's CUDA backward pass is reported to write out of bounds on such shapes
             x = x.flatten(-len(shape))
             weight, bias = (None if value is None else value.flatten() for value in (weight, bias))  # type: ignore[assignment]
-        autocast = x.device.type != "meta" and torch.is_autocast_enabled(x.device.type)
-        with torch.autocast(x.device.type, enabled=False) if autocast else contextlib.nullcontext():
-            y = self._with_torch(x, weight, bias) if backend == "torch" else self._with_kernel(backend, x, weight, bias)
-        return y if len(shape) == 1 else y.unflatten(-1, shape)
+        with without_autocast(x):
+            if backend == "torch":
+                y = self._with_torch(x, (math.prod(shape),) if flatten else shape, weight, bias)
+            else:
+                y = self._with_kernel(backend, x, weight, bias)
+        return y.unflatten(-1, shape) if flatten else y
 
-    def _with_torch(self, x: torch.Tensor, weight: Any, bias: Any) -> torch.Tensor:
+    def _check_input(self, x: torch.Tensor, weight: torch.Tensor | None) -> None:
+        if x.shape[-len(self.normalized_shape) :] != self.normalized_shape:
+            raise ValueError(f"input must end in the normalized_shape {self.normalized_shape}, got {tuple(x.shape)}")
+        if weight is not None and weight.device != x.device:
+            raise ValueError(f"input must be on {weight.device} like the layer, got {x.device}")
+
+    def _with_torch(self, x: torch.Tensor, shape: Sequence[int], weight: Any, bias: Any) -> torch.Tensor:
         # CUDA's half kernel keeps its statistics in float32, and moves half the bytes.
         dtype = (
             x.dtype
@@ -223,7 +265,7 @@ class LayerNorm(torch.nn.LayerNorm):
         if x.is_cpu and dtype in HALVES:  # the CPU's would sum the parameters' gradients in half precision
             dtype = torch.float32
         weight, bias = (None if value is None else value.to(dtype) for value in (weight, bias))
-        return torch.nn.functional.layer_norm(x.to(dtype), x.shape[-1:], weight, bias, self.eps).to(x.dtype)
+        return torch.layer_norm(x.to(dtype), shape, weight, bias, self.eps).to(x.dtype)
 
     def _with_kernel(self, backend: str, x: torch.Tensor, weight: Any, bias: Any) -> torch.Tensor:
         weight = x.new_ones(x.shape[-1]) if weight is None else weight.contiguous()

@@ -1,11 +1,13 @@
 import copy
 import gc
 import importlib.util
+import io
 import pickle
 import sys
 import warnings
 from unittest import mock
 
+import onnxruntime
 import pytest
 import torch
 from torch import nn
@@ -357,3 +359,45 @@ def test_replace_layer_norms():
     assert torch.equal(pickle.loads(pickle.dumps(model))(rand(3, 4)), before)
     assert replace_layer_norms(model, "triton")[2].backend == "triton"
     assert isinstance(replace_layer_norms(nn.LayerNorm(4)), LayerNorm)
+
+
+@pytest.mark.parametrize("backend", layer_norm.BACKENDS)
+@pytest.mark.parametrize("options", [{}, {"bias": False}, {"elementwise_affine": False}])
+@pytest.mark.filterwarnings("error::torch.jit.TracerWarning", "ignore::DeprecationWarning")
+def test_onnx_export_keeps_a_dynamic_batch(backend, options):
+    original = randomized(nn.Sequential(nn.LayerNorm(8, **options), nn.Linear(8, 8), nn.LayerNorm((3, 8), **options)))
+    model, file = replace_layer_norms(copy.deepcopy(original), backend), io.BytesIO()
+    torch.onnx.export(model, (rand(2, 3, 8),), file, dynamo=False, input_names=["x"], dynamic_axes={"x": {0: "batch"}})
+    session, x = onnxruntime.InferenceSession(file.getvalue()), rand(7, 3, 8, seed=1)
+    check_close(session.run(None, {"x": x.numpy()})[0], original.double()(x.double()), 1e-4)
+
+
+@pytest.mark.parametrize("dtype", TOLERANCE)
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_traces_and_exports_keep_a_dynamic_batch(dtype):
+    layer, example = randomized(LayerNorm((3, 8), dtype=dtype)), rand(2, 3, 8, dtype=dtype)
+    exported = torch.export.export(layer, (example,), dynamic_shapes=[{0: torch.export.Dim("batch")}]).module()
+    reference, x = in_float64(layer, rand(7, 3, 8, seed=1, dtype=dtype))
+    for deployed in (torch.jit.trace(layer, example), exported):
+        check_close(deployed(x.to(dtype)), reference(x), TOLERANCE[dtype])
+
+
+@pytest.mark.parametrize("weights", [*TOLERANCE, torch.float64])
+@pytest.mark.parametrize("dtype", TOLERANCE)
+def test_inference_in_any_mix_of_dtypes(device, dtype, weights):
+    layer, x = randomized(LayerNorm(64, device=device, dtype=weights)), 10 + rand(5, 64, device=device, dtype=dtype)
+    reference, x64 = in_float64(layer, x)
+    with torch.no_grad():
+        assert layer(x).dtype == dtype
+        check_close(layer(x), reference(x64), TOLERANCE[dtype])
+
+
+def test_the_fast_path_of_a_transformer_layer_bypasses_ours():
+    """The docs say so, and how to turn it off."""
+    model = replace_layer_norms(nn.TransformerEncoderLayer(8, 2, 8, batch_first=True), "transformer_engine").eval()
+    with torch.no_grad():
+        model(rand(2, 3, 8))  # our layer would refuse the CPU
+        with mock.patch("torch.backends.mha._is_fastpath_enabled", True):
+            torch.backends.mha.set_fastpath_enabled(False)
+            with pytest.raises(RuntimeError, match="cannot run"):
+                model(rand(2, 3, 8))
