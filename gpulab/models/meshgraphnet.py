@@ -6,12 +6,14 @@ from typing import Any, Self, cast
 
 import torch
 from torch import nn
-from torch.utils.checkpoint import checkpoint
 
 from gpulab.layers.layer_norm import LayerNorm
 from gpulab.models import message_passing
-from gpulab.models.message_passing import GRAPHS, Graph, Pieces
+from gpulab.models.message_passing import GRAPHS, ONE_PIECE, Graph, Pieces
 from gpulab.models.physicsnemo_weights import copy_layers, read_model
+from gpulab.models.precision import HALVES, in_float32, product_dtype, safe_piece_size, safe_terms
+from gpulab.models.recompute import Step, Tensors, recomputed
+from gpulab.models.tracing import is_traced
 
 Norm = Callable[[int], nn.Module]
 ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {"relu": partial(nn.ReLU, inplace=True), "silu": nn.SiLU}
@@ -42,10 +44,25 @@ class Block(nn.Module):
         edges, incoming = graph.update_edges(self.edge_mlp, x, edges)
         if self.aggregation == "mean":
             incoming = incoming / graph.degrees.clamp(min=1)[:, None]
-        return x + self.node_mlp(torch.cat([incoming, x], 1)), edges
+        elif graph.crowded and product_dtype(x) == torch.float16:  # the sum may not fit until the norm has shrunk it
+            return x + in_float32(self.node_mlp, torch.cat([incoming, x], 1)).to(x.dtype), edges
+        return x + self.node_mlp(torch.cat([incoming.to(x.dtype), x], 1)), edges
 
     def extra_repr(self) -> str:
         return f"aggregation={self.aggregation!r}"
+
+
+def mlp_step(mlp: nn.Module, graph: Graph, x: torch.Tensor) -> Tensors:
+    return (mlp(x),)
+
+
+def block_step(block: nn.Module, graph: Graph, x: torch.Tensor, *edges: torch.Tensor) -> Tensors:
+    x, updated = block(graph, x, edges)
+    return x, *updated
+
+
+def run_once(module: nn.Module, step: Step, graph: Graph, *inputs: torch.Tensor) -> Tensors:
+    return step(graph, *inputs)
 
 
 class MeshGraphNet(nn.Module):
@@ -112,27 +129,23 @@ class MeshGraphNet(nn.Module):
     ) -> torch.Tensor:
         """`edge_index` is `(2, E)`: row 0 the source, row 1 the destination."""
         self._check_shapes(node_features, edge_features, edge_index)
-        graph = self._graph(edge_index.long(), len(node_features))
-
-        def run(function: Any, *args: Any) -> Any:
-            recompute = self.low_memory and torch.is_grad_enabled()
-            return checkpoint(function, *args, use_reentrant=False) if recompute else function(*args)
-
+        graph = self._graph(edge_index.long(), node_features.shape[0])
+        run = recomputed if self.low_memory and torch.is_grad_enabled() else run_once
         # The first blocks are recomputed last, when the others' inputs are gone, so they can go together.
         blocks, leading = list(self.blocks), max(1, len(self.blocks) // 5)
 
-        def encode_and_lead() -> Any:
-            edges = [run(self.edge_encoder, piece) for piece in edge_features.split(graph.piece_size)]
+        def encode_and_lead(graph: Graph, node_features: torch.Tensor, edge_features: torch.Tensor) -> Tensors:
+            encode = partial(run, self.edge_encoder, partial(mlp_step, self.edge_encoder), graph)
+            edges = [encode(piece)[0] for piece in graph.split(edge_features)]
             x = self.node_encoder(node_features)
             for block in blocks[:leading]:
                 x, edges = block(graph, x, edges)
-            return x, edges
+            return x, *edges
 
-        x, edges = run(encode_and_lead)
+        state = run(self, encode_and_lead, graph, node_features, edge_features)
         for block in blocks[leading:]:
-            # Tensors are passed one by one, so that checkpointing frees them as the backward pass goes.
-            x, edges = run(lambda block, x, *edges: block(graph, x, edges), block, x, *edges)
-        return run(self.decoder, x)
+            state = run(block, partial(block_step, block), graph, *state)
+        return run(self.decoder, partial(mlp_step, self.decoder), graph, state[0])[0]
 
     def _check_shapes(self, node_features: torch.Tensor, edge_features: torch.Tensor, edge_index: torch.Tensor) -> None:
         device, dtype = (weight := next(self.parameters())).device, weight.dtype
@@ -156,17 +169,17 @@ class MeshGraphNet(nn.Module):
 
     def _graph(self, edge_index: torch.Tensor, nodes: int) -> Graph:
         """The back end's form of the graph, checked and built only when the edges differ from last time's."""
+        dtype = product_dtype(next(self.parameters()))
+        half = dtype in HALVES
+        if is_traced():  # the compiler fuses the element-wise work by itself, and a trace must fit any size
+            return GRAPHS[self.backend](edge_index, nodes, ONE_PIECE, crowded=half)
         # Small pieces that outlive their neighbors fragment the C heap to several times the memory in use.
-        piece_size = (
-            message_passing.PIECE_VALUES["cpu" if edge_index.is_cpu and not self.low_memory else "cuda"] // self.hidden
-        )
-        transformed = torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active()
-        if transformed or (edge_index.is_cuda and torch.cuda.is_current_stream_capturing()):
-            return GRAPHS[self.backend](edge_index, nodes, piece_size)  # no value can be read here
-        key, last = (
-            (self.backend, piece_size, nodes, edge_index.device, torch.is_inference_mode_enabled()),
-            self._last_graph,
-        )
+        piece_values = message_passing.PIECE_VALUES["cpu" if edge_index.is_cpu and not self.low_memory else "cuda"]
+        piece_size = safe_piece_size(piece_values // self.hidden, edge_index.shape[1], dtype)
+        if edge_index.is_cuda and torch.cuda.is_current_stream_capturing():
+            return GRAPHS[self.backend](edge_index, nodes, piece_size, crowded=half)  # no value can be read here
+        key = self.backend, piece_size, nodes, dtype, edge_index.device, torch.is_inference_mode_enabled()
+        last = self._last_graph
         if last is None or last[0] != key or not torch.equal(last[1], edge_index):
             if (outside := (edge_index < 0) | (edge_index >= nodes)).any():
                 edge = int(outside.any(0).nonzero()[0])
@@ -174,7 +187,8 @@ class MeshGraphNet(nn.Module):
                     f"edge_index must be from 0 to {nodes - 1}, got {edge_index[:, edge].tolist()} in column {edge}"
                 )
             edge_index = edge_index.clone(memory_format=torch.contiguous_format)
-            last = self._last_graph = key, edge_index, GRAPHS[self.backend](edge_index, nodes, piece_size)
+            crowded = half and any((ends.bincount() > safe_terms(dtype)).any() for ends in edge_index)
+            last = self._last_graph = key, edge_index, GRAPHS[self.backend](edge_index, nodes, piece_size, crowded)
         return last[2]
 
     def __getstate__(self) -> dict[str, Any]:

@@ -4,6 +4,7 @@ Each computes `e += edge_mlp([e, x_source, x_destination])` and the sum of the n
 A back end keeps the edges as a list of pieces, which for DGL and PyG has one entry.
 """
 
+import contextlib
 import functools
 import importlib
 import importlib.metadata
@@ -11,15 +12,20 @@ import os
 import sys
 import types
 from collections.abc import Sequence
-from typing import Any, cast
+from typing import Any, Self, cast
 
 import torch
 from torch import nn
 from torch.nn.functional import linear
 
+from gpulab.models.piecewise import GatherEnds
+from gpulab.models.precision import widened
+from gpulab.models.tracing import is_traced
+
 Pieces = Sequence[torch.Tensor]
 # Values in one piece of edges. A few such tensors should fit in a CPU's or a GPU's last cache.
 PIECE_VALUES = {"cpu": 2**19, "cuda": 2**24}
+ONE_PIECE = 2**62  # a piece size
 
 
 @functools.cache
@@ -44,27 +50,37 @@ def dgl_lacks_torchs_allocator(device: torch.device) -> bool:
 
 
 class Graph:
-    """What the back ends share."""
+    """What the back ends share.
 
-    piece_size: int
+    `crowded` says that a node may have too many edges for a sum in half precision. Sums over edges are then
+    float32, and so is whatever is gathered, since a gather's gradient is such a sum.
+    """
 
-    def __init__(self, edge_index: torch.Tensor, nodes: int, piece_size: int) -> None:
-        self.degrees = count_edges(edge_index[1], nodes)
+    def __init__(self, edge_index: torch.Tensor, nodes: int, piece_size: int, crowded: bool = False) -> None:
+        self.edge_index, self.nodes, self.crowded = edge_index, nodes, crowded
+        self.piece_size = max(1, piece_size)
+        # `bincount` would make the host wait.
+        self.degrees = edge_index.new_zeros(nodes).scatter_add(0, edge_index[1], torch.ones_like(edge_index[1]))
+
+    def rebuilt(self, edge_index: torch.Tensor) -> Self:
+        return type(self)(edge_index, self.nodes, self.piece_size, self.crowded)
+
+    def split(self, rows: torch.Tensor) -> Pieces:
+        return [rows] if self.piece_size == ONE_PIECE else rows.split(self.piece_size)
+
+    def wide(self, tensor: torch.Tensor) -> torch.Tensor:
+        return widened(tensor) if self.crowded else tensor
 
     def update_edges(self, mlp: nn.Sequential, x: torch.Tensor, pieces: Pieces) -> tuple[Pieces, torch.Tensor]:
         raise NotImplementedError
 
 
-def count_edges(ends: torch.Tensor, nodes: int) -> torch.Tensor:
-    """Like `bincount`, which would make the host wait."""
-    return ends.new_zeros(nodes).scatter_add(0, ends, torch.ones_like(ends))
-
-
 class DglGraph(Graph):
-    def __init__(self, edge_index: torch.Tensor, nodes: int, piece_size: int) -> None:
-        super().__init__(edge_index, nodes, piece_size)
+    def __init__(self, edge_index: torch.Tensor, nodes: int, piece_size: int, crowded: bool = False) -> None:
+        super().__init__(edge_index, nodes, ONE_PIECE, crowded)
+        if torch._C._are_functorch_transforms_active():
+            raise RuntimeError("backend='dgl' cannot run under torch.func. Use 'fused' or 'pyg'")
         dgl = import_dgl()
-        self.piece_size = max(1, edge_index.shape[1])
         try:
             self.graph = dgl.graph(tuple(edge_index), num_nodes=nodes)
         except dgl.DGLError as error:
@@ -73,19 +89,21 @@ class DglGraph(Graph):
 
     def update_edges(self, mlp: nn.Sequential, x: torch.Tensor, pieces: Pieces) -> tuple[Pieces, torch.Tensor]:
         def update(edges: Any) -> dict[str, torch.Tensor]:
-            return {"e": edges.data["e"] + mlp(torch.cat([edges.data["e"], edges.src["x"], edges.dst["x"]], 1))}
+            e = edges.data["e"]
+            return {"e": e + mlp(torch.cat([e, edges.src["x"].to(e.dtype), edges.dst["x"].to(e.dtype)], 1))}
 
         functions = import_dgl().function
         with self.graph.local_scope():
-            self.graph.ndata["x"], self.graph.edata["e"] = x, pieces[0]
+            self.graph.ndata["x"], self.graph.edata["e"] = self.wide(x), pieces[0]
             self.graph.apply_edges(update)
             e = self.graph.edata["e"]
             if len(e) == 0:  # DGL sends no messages, and so leaves no sum
                 return [e], x.new_zeros(x.shape) + e.sum()
             # It has no half-precision sum on the CPU, and casts by itself under CUDA's autocast.
-            self.graph.edata["e"] = e if e.is_cuda else e.to(torch.promote_types(e.dtype, torch.float32))
-            self.graph.update_all(functions.copy_e("e", "message"), functions.sum("message", "sum"))
-            return [e], self.graph.ndata["sum"].to(e.dtype)
+            self.graph.edata["e"] = self.wide(e) if e.is_cuda else widened(e)
+            with torch.autocast(e.device.type, enabled=False) if self.crowded else contextlib.nullcontext():
+                self.graph.update_all(functions.copy_e("e", "message"), functions.sum("message", "sum"))
+            return [e], self.graph.ndata["sum"]
 
 
 @functools.cache
@@ -96,12 +114,12 @@ def pyg_layer() -> Any:
         raise RuntimeError(f"backend='pyg' cannot run: {error}. Run pip install torch-geometric") from error
 
     class EdgeUpdate(MessagePassing):
-        def forward(self, edge_index: torch.Tensor, x: torch.Tensor, e: torch.Tensor, mlp: Any) -> Any:
-            e = self.edge_updater(edge_index, x=x, e=e, mlp=mlp)
-            return [e], self.propagate(edge_index, e=e, size=(len(x), len(x)))
+        def forward(self, graph: Graph, x: torch.Tensor, e: torch.Tensor, mlp: Any) -> Any:
+            e = self.edge_updater(graph.edge_index, x=graph.wide(x), e=e, mlp=mlp)
+            return [e], self.propagate(graph.edge_index, e=graph.wide(e), size=(graph.nodes, graph.nodes))
 
         def edge_update(self, x_j: torch.Tensor, x_i: torch.Tensor, e: torch.Tensor, mlp: Any) -> torch.Tensor:
-            return e + mlp(torch.cat([e, x_j, x_i], 1))
+            return e + mlp(torch.cat([e, x_j.to(e.dtype), x_i.to(e.dtype)], 1))
 
         def message(self, e: torch.Tensor) -> torch.Tensor:
             return e
@@ -110,45 +128,19 @@ def pyg_layer() -> Any:
 
 
 class PygGraph(Graph):
-    def __init__(self, edge_index: torch.Tensor, nodes: int, piece_size: int) -> None:
-        super().__init__(edge_index, nodes, piece_size)
-        self.edge_index, self.piece_size = edge_index, max(1, edge_index.shape[1])
+    def __init__(self, edge_index: torch.Tensor, nodes: int, piece_size: int, crowded: bool = False) -> None:
+        super().__init__(edge_index, nodes, ONE_PIECE, crowded)
         self.layer = pyg_layer()
 
     def update_edges(self, mlp: nn.Sequential, x: torch.Tensor, pieces: Pieces) -> tuple[Pieces, torch.Tensor]:
-        return self.layer(self.edge_index, x, pieces[0], mlp)
-
-
-class GatherEnds(torch.autograd.Function):
-    """`table[source] + table[destination]` for one piece of edges, and `table` again for the next piece.
-
-    Plain indexing would give every piece a zero-filled gradient the size of the table. Handing the
-    table on means that one gradient comes back through all the pieces, and each adds its rows to it.
-    """
-
-    @staticmethod
-    def forward(ctx: Any, table: torch.Tensor, ends: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        ctx.save_for_backward(ends)
-        ctx.shape = table.shape
-        ctx.set_materialize_grads(False)
-        return nn.functional.embedding_bag(ends, table.detach(), mode="sum"), table.detach()
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Any) -> tuple[Any, None]:
-        (ends,), (rows_grad, table_grad) = ctx.saved_tensors, grads
-        if rows_grad is None:
-            return table_grad, None
-        table_grad = rows_grad.new_zeros(ctx.shape) if table_grad is None else table_grad
-        return table_grad.index_add_(0, ends[:, 0], rows_grad).index_add_(0, ends[:, 1], rows_grad), None
+        return self.layer(self, x, pieces[0], mlp)
 
 
 class FusedGraph(Graph):
-    def __init__(self, edge_index: torch.Tensor, nodes: int, piece_size: int) -> None:
-        super().__init__(edge_index, nodes, piece_size)
-        # Under the compiler one piece is better: it fuses the element-wise work by itself.
-        self.piece_size = max(1, edge_index.shape[1] if torch.compiler.is_compiling() else piece_size)
-        self.destinations = edge_index[1].split(self.piece_size)
-        self.ends = torch.stack([2 * edge_index[0], 2 * edge_index[1] + 1], 1).split(self.piece_size)
+    def __init__(self, edge_index: torch.Tensor, nodes: int, piece_size: int, crowded: bool = False) -> None:
+        super().__init__(edge_index, nodes, piece_size, crowded)
+        self.destinations = self.split(edge_index[1])
+        self.ends = self.split(torch.stack([2 * edge_index[0], 2 * edge_index[1] + 1], 1))
 
     def update_edges(self, mlp: nn.Sequential, x: torch.Tensor, pieces: Pieces) -> tuple[Pieces, torch.Tensor]:
         first, *rest = cast(Any, mlp)
@@ -159,17 +151,19 @@ class FusedGraph(Graph):
         bias = nn.functional.pad(first.bias, (x.shape[1], 0))
         table = linear(x, torch.cat([source_weight, destination_weight]), bias).view(-1, x.shape[1])
         edge_weight = edge_weight.to(table.dtype).contiguous()
-        total, updated = pieces[0].new_zeros(x.shape), []
+        dtype, table = table.dtype, self.wide(table)
+        total, updated, plain = self.wide(pieces[0].new_zeros(x.shape)), [], is_traced()
         for e, ends, destinations in zip(pieces, self.ends, self.destinations, strict=True):
-            if torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active():
-                hidden = table[ends].sum(1, dtype=table.dtype)
+            if plain:
+                hidden = table[ends].sum(1, dtype=table.dtype).to(dtype) + e.to(dtype) @ edge_weight.T
             else:
                 hidden, table = GatherEnds.apply(table, ends)
-            hidden.addmm_(e.to(table.dtype), edge_weight.T)
+                hidden = hidden.to(dtype).addmm_(e.to(dtype), edge_weight.T)
             for layer in rest:
                 hidden = layer(hidden)
             updated.append(e + hidden)
-            total.index_add_(0, destinations, updated[-1])
+            add = total.index_add if plain else total.index_add_
+            total = add(0, destinations, self.wide(updated[-1]))
         return updated, total
 
 

@@ -9,7 +9,6 @@ from torch import nn
 
 from gpulab.models import MeshGraphNet, message_passing
 from gpulab.workbook import check_close
-from gpulab.workbook.machine import gpu_required
 from tests.helpers import rand
 
 GRAPHS = {
@@ -17,16 +16,6 @@ GRAPHS = {
     "duplicates, loops and isolated nodes": torch.tensor([[0, 0, 0, 3, 5], [1, 1, 1, 3, 0]]),
     "no edges": torch.zeros(2, 0, dtype=torch.int64),
 }
-
-
-@pytest.fixture(params=["dgl", "pyg", "fused"])
-def backend(request, device, monkeypatch):
-    monkeypatch.setattr(message_passing, "PIECE_VALUES", {"cpu": 8 * 32, "cuda": 8 * 32})  # several pieces
-    try:
-        message_passing.GRAPHS[request.param](GRAPHS["random"].to(device), 20, 8)
-    except RuntimeError as error:
-        (pytest.fail if gpu_required() else pytest.skip)(str(error))
-    return request.param
 
 
 def by_definition(model, nodes, edges, edge_index, aggregation="sum"):
@@ -163,3 +152,12 @@ def test_the_fused_back_end_skips_no_hook_and_names_a_wrong_dtype():
     model.blocks[1].edge_mlp[0].register_forward_hook(print)
     with pytest.raises(RuntimeError, match="cannot run its hooks"):
         model(nodes, *rest)
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning")
+def test_a_trace_serves_another_graph(monkeypatch):
+    monkeypatch.setattr(message_passing, "PIECE_VALUES", {"cpu": 8 * 32})
+    model, *inputs = problem("random", "cpu", aggregation="mean")
+    model(*inputs)
+    other = rand(30, 4, dtype=torch.float64), rand(200, 3, dtype=torch.float64), (rand(2, 200) * 30).long()
+    torch.testing.assert_close(torch.jit.trace(model, inputs)(*other), by_definition(model, *other, "mean"))

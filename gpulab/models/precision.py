@@ -1,0 +1,47 @@
+"""Long sums in half precision: a running total stalls at 256 times its terms in bfloat16, and overflows in float16."""
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from gpulab.layers.layer_norm import HALVES
+
+
+def product_dtype(weight: torch.Tensor) -> torch.dtype:
+    """The dtype in which a linear layer with this weight works."""
+    kind = weight.device.type
+    if weight.dtype != torch.float64 and not weight.is_meta and torch.is_autocast_enabled(kind):
+        return torch.get_autocast_dtype(kind)
+    return weight.dtype
+
+
+def safe_terms(dtype: torch.dtype) -> int:
+    """How many terms a running total may take, each to within a sixteenth: 16 in bfloat16, 128 in float16."""
+    return round(1 / (8 * torch.finfo(dtype).eps))
+
+
+def safe_piece_size(wanted: int, rows: int, dtype: torch.dtype) -> int:
+    """Autograd adds up the pieces' gradients of a weight in `dtype`, so there must not be too many pieces."""
+    return max(wanted, -(-rows // safe_terms(dtype)))
+
+
+def widened(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.float() if tensor.dtype in HALVES else tensor
+
+
+def with_wide_weights(module: nn.Module) -> nn.Module:
+    """A stand-in that holds float32 casts of the weights. Other threads may be using `module`, so it is not changed."""
+    stand_in: Any = object.__new__(type(module))
+    vars(stand_in).update(vars(module))
+    weights, parts = module._parameters.items(), module._modules.items()
+    stand_in._parameters = {name: None if weight is None else widened(weight) for name, weight in weights}
+    stand_in._modules = {name: None if part is None else with_wide_weights(part) for name, part in parts}
+    return stand_in
+
+
+def in_float32(module: nn.Module, x: torch.Tensor) -> torch.Tensor:
+    if any(weight.dtype in HALVES for weight in module.parameters()):
+        module = with_wide_weights(module)
+    with torch.autocast(x.device.type, enabled=False):
+        return module(x)

@@ -1,0 +1,121 @@
+"""Keep only the inputs of a step, and run it again in the backward pass, with the weights that it first ran with.
+
+`torch.func.functional_call` lends a module other weights, and has taken them back by the time of the backward pass.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint, get_device_states, set_device_states
+
+from gpulab.layers.layer_norm import in_forward_mode
+from gpulab.models.message_passing import Graph
+
+Tensors = Sequence[torch.Tensor]
+Step = Callable[..., Tensors]
+Slot = tuple[dict[str, Any], str]  # where a module keeps a parameter or a buffer
+
+
+def slots_of(module: nn.Module) -> list[Slot]:
+    # FSDP swaps the weights of its modules by itself, in both passes.
+    parts = [part for part in module.modules() if not getattr(part, "_is_fsdp_managed_module", False)]
+    tables: list[dict[str, Any]] = [table for part in parts for table in (part._parameters, part._buffers)]
+    return [(table, name) for table in tables for name in table if table[name] is not None]
+
+
+@contextlib.contextmanager
+def holding(slots: list[Slot], weights: Tensors) -> Iterator[None]:
+    replaced = []
+    for (table, name), weight in zip(slots, weights, strict=True):
+        if table[name] is not weight:
+            replaced.append((table, name, table[name]))
+            table[name] = weight
+    try:
+        yield
+    finally:
+        for table, name, own in replaced:
+            table[name] = own
+
+
+def recomputed(module: nn.Module, step: Step, graph: Graph, *inputs: torch.Tensor) -> Tensors:
+    """`step(graph, *inputs)`, which uses the weights of `module`."""
+    if in_forward_mode():  # torch cannot nest it through a custom function, and returns zeros
+        return step(graph, *inputs)
+    slots = slots_of(module)
+    weights = [table[name] for table, name in slots]
+
+    def with_first_weights(*inputs: torch.Tensor) -> Tensors:
+        with holding(slots, weights):
+            return step(graph, *inputs)
+
+    def from_arguments(edge_index: torch.Tensor, *tensors: torch.Tensor) -> Tensors:
+        with holding(slots, tensors[: len(slots)]):
+            return tuple(step(graph.rebuilt(edge_index), *tensors[len(slots) :]))
+
+    if torch._C._are_functorch_transforms_active():
+        again = as_it_runs_now(from_arguments, inputs[0])
+        return Recomputed.apply(from_arguments, again, graph.edge_index, *weights, *inputs)
+    # Tensors are passed one by one, so that checkpointing frees them as the backward pass goes.
+    return checkpoint(with_first_weights, *inputs, use_reentrant=False)
+
+
+def as_it_runs_now(step: Step, x: torch.Tensor) -> Step:
+    """`step` under the present autocast, and with the present random numbers."""
+    kind = x.device.type
+    autocast = partial(torch.autocast, kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind))
+    cpu_state, (devices, states) = torch.get_rng_state(), get_device_states(x)
+
+    def again(*tensors: torch.Tensor) -> Tensors:
+        with torch.random.fork_rng(devices), autocast():
+            torch.set_rng_state(cpu_state)
+            set_device_states(devices, states)
+            return step(*tensors)
+
+    return again
+
+
+def floats_of(tensors: Tensors) -> tuple[torch.Tensor, ...]:
+    return tuple(tensor for tensor in tensors if tensor.is_floating_point())
+
+
+def in_place_of_floats(tensors: Tensors, floats: Tensors, others: Sequence[Any]) -> list[Any]:
+    rest = iter(floats)
+    return [next(rest) if tensor.is_floating_point() else other for tensor, other in zip(tensors, others, strict=True)]
+
+
+def pull_back(step: Step, count: int, *tensors: torch.Tensor) -> Tensors:
+    """The gradients of the floats among `count` inputs, which are followed by the gradients of the outputs."""
+    inputs, grads = tensors[:count], tensors[count:]
+
+    def of_floats(*floats: torch.Tensor) -> Tensors:
+        return step(*in_place_of_floats(inputs, floats, inputs))
+
+    backward = torch.func.vjp(of_floats, *floats_of(inputs))[1]
+    return backward(grads)
+
+
+class Recomputed(torch.autograd.Function):
+    """Checkpointing for `torch.func`, which refuses torch's own. Every tensor that a step uses must be an argument."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(step: Step, again: Step, *inputs: torch.Tensor) -> Tensors:
+        return step(*inputs)
+
+    @staticmethod
+    def setup_context(ctx: Any, arguments: tuple[Any, ...], outputs: Tensors) -> None:
+        ctx.again = arguments[1]
+        ctx.save_for_backward(*arguments[2:])
+
+    @staticmethod
+    def backward(ctx: Any, *grads: torch.Tensor) -> tuple[Any, ...]:
+        inputs = ctx.saved_tensors
+        # `torch.func` records the backward pass too, which would keep all that is recomputed.
+        backward_step = partial(pull_back, ctx.again, len(inputs))
+        results = Recomputed.apply(backward_step, backward_step, *inputs, *grads)
+        return None, None, *in_place_of_floats(inputs, results, [None] * len(inputs))

@@ -1,0 +1,132 @@
+"""`low_memory` must run each block again with the weights that it first ran with, and keep little meanwhile."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+from torch.func import functional_call
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils.checkpoint import checkpoint
+
+from gpulab.models import MeshGraphNet
+from tests.helpers import rand
+from tests.models.test_meshgraphnet import by_definition, problem
+
+
+class NormWithBuffers(nn.LayerNorm):
+    def __init__(self, width):
+        super().__init__(width)
+        self.register_buffer("gain", torch.ones(width))
+        self.register_buffer("power", torch.tensor(1))
+
+    def forward(self, x):
+        return super().forward(x) * self.gain**self.power
+
+
+def two_models(device, **options):
+    """A model with buffers, a parametrization and tied weights, and a copy of it that has other values."""
+    model, *inputs = problem("random", device, low_memory=True, norm=NormWithBuffers, **options)
+    nn.utils.parametrizations.weight_norm(model.blocks[1].node_mlp[2])
+    model.blocks[2].edge_mlp[2].weight = model.blocks[0].edge_mlp[2].weight
+    other = copy.deepcopy(model)
+    for tensor in (*other.parameters(), *other.buffers()):
+        tensor.data += 0.2 * torch.randn_like(tensor) if tensor.is_floating_point() else 1
+    return model, other, inputs
+
+
+def gradients(output, tensors):
+    return torch.autograd.grad(output.sin().sum(), list(tensors))
+
+
+OUTER = {
+    "alone": lambda run, nodes: run(nodes),
+    "checkpointed": lambda run, nodes: checkpoint(run, nodes, use_reentrant=False),
+    "reentrant": lambda run, nodes: checkpoint(run, nodes, use_reentrant=True),
+}
+
+
+@pytest.mark.parametrize("outer", OUTER)
+def test_lent_weights_get_their_gradients(backend, device, outer):
+    model, other, (nodes, *rest) = two_models(device, backend=backend)
+    own, lent = model.state_dict(keep_vars=True), dict(other.named_parameters()) | dict(other.named_buffers())
+    output = OUTER[outer](lambda nodes: functional_call(model, lent, (nodes, *rest)), nodes)
+    output.sin().sum().backward()
+    wanted = [nodes, *other.parameters()]
+    torch.testing.assert_close(
+        [tensor.grad for tensor in wanted], gradients(by_definition(other, nodes, *rest), wanted)
+    )
+    assert all(tensor is own[name] and tensor.grad is None for name, tensor in model.state_dict(keep_vars=True).items())
+
+
+def test_lent_weights_under_the_compiler(device):
+    model, *inputs = problem("random", device, low_memory=True)
+    other = MeshGraphNet(4, 3, 2, hidden=8, layers=3).to(device, torch.float64)
+    compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
+    lent = {f"_orig_mod.{name}": weight for name, weight in other.named_parameters()}
+    outputs = functional_call(compiled, lent, tuple(inputs)), by_definition(other, *inputs)
+    torch.testing.assert_close(*(gradients(output, other.parameters()) for output in outputs))
+
+
+def test_a_step_of_meta_learning(device):
+    """Weights that are no leaves, and a second derivative."""
+    results = []
+    for low_memory in (True, False):
+        model, *inputs = problem("random", device, low_memory=low_memory, backend="fused" if low_memory else "pyg")
+        weights = dict(model.named_parameters())
+        slopes = torch.autograd.grad(model(*inputs).square().sum(), list(weights.values()), create_graph=True)
+        adapted = {name: weights[name] - 0.01 * slope for name, slope in zip(weights, slopes, strict=True)}
+        results.append(gradients(functional_call(model, adapted, tuple(inputs)), weights.values()))
+    torch.testing.assert_close(*results)
+
+
+def test_torch_func_takes_buffers_parametrizations_and_tied_weights(device):
+    model, other, inputs = two_models(device)
+
+    def loss(weights, buffers):
+        return functional_call(model, (weights, buffers), tuple(inputs)).sin().sum()
+
+    slopes = torch.func.grad(loss)(dict(other.named_parameters()), dict(other.named_buffers()))
+    torch.testing.assert_close(list(slopes.values()), gradients(by_definition(other, *inputs), other.parameters()))
+
+
+def test_torch_func_draws_the_same_random_numbers_again(device):
+    model, nodes, *rest = problem("random", device, low_memory=True, norm=lambda width: nn.Dropout(0.3))
+    torch.manual_seed(1)
+    slope = torch.func.grad(lambda nodes: model(nodes, *rest).sin().sum())(nodes)
+    torch.manual_seed(1)
+    model.low_memory = False
+    torch.testing.assert_close(slope, gradients(model(nodes, *rest), [nodes])[0])
+
+
+@pytest.mark.parametrize("transformed", [False, True])
+def test_lent_weights_keep_the_saving(transformed):
+    """Counts how many blocks' activations are alive at once, over both passes."""
+
+    def most_alive(low_memory):
+        model = MeshGraphNet(4, 3, 2, hidden=8, layers=10, low_memory=low_memory)
+        inputs, seen, counts = (rand(20, 4), rand(90, 3), (rand(2, 90) * 20).long()), [], []
+
+        def count(module, arguments, output):
+            seen.append(StorageWeakRef(torch.func.debug_unwrap(output).untyped_storage()))
+            counts.append(sum(not storage.expired() for storage in seen))
+
+        for block in model.blocks:
+            block.edge_mlp[3].register_forward_hook(count)
+
+        def loss(weights):
+            return functional_call(model, weights, inputs).sum()
+
+        lent = {name: 2 * weight for name, weight in model.named_parameters()}
+        torch.func.grad(loss)(lent) if transformed else loss(lent).backward()
+        return max(counts)
+
+    assert most_alive(False) == 10 and most_alive(True) == 2  # the two leading blocks go together
+
+
+def test_an_input_that_changed_since_the_forward_pass_is_refused():
+    model, nodes, *rest = problem("random", "cpu", low_memory=True)
+    output = model(nodes := nodes.detach(), *rest)
+    nodes += 1
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        output.sum().backward()
