@@ -8,8 +8,12 @@ import torch
 from torch import nn
 
 import gpulab
+from gpulab.models.piecewise import AddRows, GatherRows
+from gpulab.models.precision import HALVES, in_float32, product_dtype, safe_piece_size, widened
+from gpulab.models.tracing import is_traced
 
 ELEMENTS = 119
+PIECE_PAIRS = 4096  # on a CPU, pieces of this size stay in the cache: several times faster
 
 
 class Interaction(nn.Module):
@@ -22,17 +26,38 @@ class Interaction(nn.Module):
         self.update = nn.Sequential(nn.Linear(hidden, hidden), nn.SiLU(), nn.Linear(hidden, hidden))
 
     def forward(self, x: torch.Tensor, pieces: list[tuple[torch.Tensor, ...]]) -> torch.Tensor:
-        projected, total = self.project(x), torch.zeros_like(x)
+        projected = widened(self.project(x))  # its gradient is a sum over neighbors too
+        total = torch.zeros_like(projected)
         for i, j, basis, envelope in pieces:
-            total.index_add_(0, i, (projected.index_select(0, j) * self.filter(basis) * envelope).to(x.dtype))
-        return x + self.update(total)
+            if len(pieces) == 1:
+                total = total.index_add(0, i, projected.index_select(0, j) * self.filter(basis) * envelope)
+            else:
+                features, projected = GatherRows.apply(projected, j)
+                total = AddRows.apply(total, i, features * self.filter(basis) * envelope)
+        return x + self.update(total.to(x.dtype))
+
+
+def unused_slots(pairs: Any, atoms: int) -> torch.Tensor:
+    i, j = pairs.edge_index
+    unused = (i < 0) | (i >= atoms)
+    if hasattr(pairs, "num_pairs"):  # `pad_index` may name a real atom
+        unused = unused | ((i == j) & (torch.arange(i.shape[0], device=i.device) >= pairs.num_pairs))
+    return unused
+
+
+def count_systems(batch: torch.Tensor, cell: torch.Tensor | None, pbc: Any) -> int:
+    if cell is not None and cell.ndim == 3:
+        return cell.shape[0]
+    if cell is not None and pbc is not None and (flags := torch.as_tensor(pbc)).ndim == 2:
+        return flags.shape[0]
+    return int(batch.max()) + 1 if len(batch) else 0
 
 
 class SchNet(nn.Module):
     """Returns one energy per system.
 
-    `neighbors` replaces the search. It is called as `neighbors(positions, cell=cell, batch=batch)`, and
-    returns an object with `edge_index` and `distances` of every pair in both directions.
+    `neighbors` replaces the search. It is called as `neighbors(positions, cell=cell, batch=batch)`, with `pbc` too
+    if that is given, and returns an object with `edge_index` and `distances` of every pair in both directions.
     """
 
     def __init__(
@@ -65,36 +90,62 @@ class SchNet(nn.Module):
         positions: torch.Tensor,
         batch: torch.Tensor | None = None,
         cell: torch.Tensor | None = None,
+        pbc: Any = None,
         *,
         batch_size: int | None = None,
     ) -> torch.Tensor:
-        """`batch_size` spares the host from reading the number of systems out of `batch`."""
+        """`cell` and `pbc` are those of `neighbor_list`. The energies have the dtype of `positions`, which may be
+        float32 for a half-precision model. `batch_size` spares the host from reading the number of systems."""
+        self._check_atoms(atomic_numbers, positions)
+        # A distance in bfloat16 is off by up to a sixth of a Gaussian's width.
+        periodic = {"cell": widened(cell) if isinstance(cell, torch.Tensor) else cell}
+        if pbc is not None:
+            periodic["pbc"] = pbc
+        with torch.profiler.record_function("neighbor search"):
+            pairs = self.neighbors(widened(positions), batch=batch, **periodic)
+        x = self._embed(atomic_numbers.long())
+        pieces = [(i, j, *self._expand(distances)) for i, j, distances in self._split(pairs, x.shape[0])]
+        for interaction in self.interactions:
+            x = interaction(x, pieces)
+        # Added one by one, the energies of a million atoms would be 1% off even in float32.
+        energies = self.readout(x)[:, 0].to(torch.float32 if x.is_mps else torch.float64)
+        energies = energies + 0 * pairs.distances[:1].sum()  # NaN if a list overflowed
+        if batch is None:
+            return energies.sum(0, keepdim=True).to(positions.dtype)
+        systems = count_systems(batch, cell, pbc) if batch_size is None else batch_size
+        return energies.new_zeros(systems).index_add(0, batch.long(), energies).to(positions.dtype)
+
+    def _check_atoms(self, atomic_numbers: torch.Tensor, positions: torch.Tensor) -> None:
         if atomic_numbers.is_floating_point() or atomic_numbers.shape != positions.shape[:1]:
             found = f"{atomic_numbers.dtype} {tuple(atomic_numbers.shape)}"
             raise ValueError(f"atomic_numbers must be integers of shape {tuple(positions.shape[:1])}, got {found}")
-        if positions.dtype != (dtype := self.embedding.weight.dtype):
+        dtype = self.embedding.weight.dtype
+        if positions.dtype != dtype and not (dtype in HALVES and positions.dtype == torch.float32):
             raise TypeError(f"positions must have the model's dtype, {dtype}, got {positions.dtype}")
-        if atomic_numbers.is_cpu and not torch.compiler.is_compiling():
+        if atomic_numbers.is_cpu and not is_traced():
             if (unknown := (atomic_numbers < 0) | (atomic_numbers >= ELEMENTS)).any():
                 raise ValueError(
                     f"atomic_numbers must be from 0 to {ELEMENTS - 1}, got {int(atomic_numbers[unknown][0])}"
                 )
-        with torch.profiler.record_function("neighbor search"):
-            pairs = self.neighbors(positions, cell=cell, batch=batch)
-        distances = pairs.distances.masked_fill(pairs.edge_index[0] < 0, self.cutoff)  # padding has no effect
-        edges = [(*pairs.edge_index.clamp(min=0), distances)]
-        if positions.is_cpu and not torch.compiler.is_compiling():  # pieces stay in the cache: several times faster
-            edges = list(zip(*(values.split(4096) for values in edges[0]), strict=True))
-        pieces = [(i, j, *self._expand(distances)) for i, j, distances in edges]
-        x = self.embedding(atomic_numbers.long())
-        for interaction in self.interactions:
-            x = interaction(x, pieces)
-        energies = self.readout(x)[:, 0].to(positions.dtype) + 0 * pairs.distances[:1].sum()  # NaN if a list overflowed
-        if batch is None:
-            return energies.sum(0, keepdim=True)
-        if batch_size is None:
-            batch_size = len(cell) if cell is not None and cell.ndim == 3 else int(batch.max()) + 1 if len(batch) else 0
-        return energies.new_zeros(batch_size).index_add(0, batch.long(), energies)
+
+    def _embed(self, numbers: torch.Tensor) -> torch.Tensor:
+        dtype = self.embedding.weight.dtype
+        if dtype in HALVES:  # an element's gradient is a sum over all its atoms
+            return in_float32(self.embedding, numbers).to(dtype)
+        return self.embedding(numbers)
+
+    def _split(self, pairs: Any, atoms: int) -> list[tuple[torch.Tensor, ...]]:
+        """Pieces of `(i, j, distances)`. Unused slots name a real atom at the cutoff, where they have no effect."""
+        distances = widened(pairs.distances).masked_fill(unused_slots(pairs, atoms), self.cutoff)
+        columns = *pairs.edge_index.clamp(0, atoms - 1), distances
+        if atoms == 0:
+            return [tuple(column[:0] for column in columns)]
+        if not distances.is_cpu or is_traced():
+            return [columns]
+        size = PIECE_PAIRS
+        if torch.is_grad_enabled():
+            size = safe_piece_size(size, len(distances), product_dtype(self.embedding.weight))
+        return list(zip(*(column.split(size) for column in columns), strict=True))
 
     def _expand(self, distances: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         fraction = distances[:, None] / self.cutoff
@@ -103,4 +154,4 @@ class SchNet(nn.Module):
         basis = (-0.5 * (fraction * (self.radial - 1) - centers).square()).clamp(min=-30).exp()
         # Zero, with zero slope, at the cutoff.
         envelope = 0.5 * (torch.cos(math.pi * fraction.clamp(max=1)) + 1)
-        return basis, envelope
+        return basis.to(self.embedding.weight.dtype), envelope

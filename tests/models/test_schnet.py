@@ -1,11 +1,14 @@
+import copy
 from types import SimpleNamespace
 
 import pytest
 import torch
 from scipy.spatial import KDTree
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from gpulab import NeighborList
-from gpulab.models import SchNet
+from gpulab.models import SchNet, schnet
+from gpulab.workbook import check_close
 from tests.helpers import rand
 
 
@@ -86,3 +89,105 @@ def test_energy_and_force_are_continuous_at_the_cutoff(system):
 def test_an_unknown_element_is_named():
     with pytest.raises(ValueError, match="atomic_numbers.*200"):
         SchNet()(torch.tensor([200]), torch.zeros(1, 3))
+
+
+@pytest.mark.parametrize("pad_index", [0, 17, 39, 40, 1000])
+@pytest.mark.parametrize("cutoff", [2.0, 3.0])
+def test_padding_has_no_effect_whatever_it_names(system, cutoff, pad_index):
+    model, *atoms = system
+
+    def within_cutoff(positions, cell, batch):
+        pairs = with_scipy(positions, cell, batch)
+        close = pairs.distances < cutoff
+        return SimpleNamespace(edge_index=pairs.edge_index[:, close], distances=pairs.distances[close])
+
+    padded = NeighborList(cutoff, max_pairs=900, pad_index=pad_index)
+    torch.testing.assert_close(*[energy_and_forces(model, *atoms) for model.neighbors in (within_cutoff, padded)])
+    assert model(atoms[0][:0], atoms[1][:0]).tolist() == [0]
+    model.neighbors = NeighborList(cutoff, max_pairs=10, pad_index=pad_index)
+    assert all(result.isnan().all() for result in energy_and_forces(model, *atoms))
+
+
+def test_a_crystal_a_slab_and_a_molecule_in_one_batch(system):
+    """An open axis equals a periodic one with a vacuum."""
+    model, numbers, positions = system
+    batch = torch.arange(40, device=positions.device) % 3
+    pbc = torch.tensor([[True, True, True], [True, True, False], [False, False, False]], device=positions.device)
+    cell, with_vacuum = (torch.diag_embed(torch.where(pbc, 7, length)).to(positions) for length in (0, 100))
+    expected = energy_and_forces(model, numbers, positions, batch=batch, cell=with_vacuum)
+    torch.testing.assert_close(energy_and_forces(model, numbers, positions, batch=batch, cell=cell, pbc=pbc), expected)
+    slab = model(numbers[1::3], positions[1::3], cell=cell[0], pbc=(1, 1, 0))
+    torch.testing.assert_close(slab, expected[0][1:2])
+    assert model(numbers, positions, 0 * batch, cell[0], pbc).shape == (3,)
+
+
+def test_pbc_reaches_a_search_only_when_it_is_given(system):
+    model, *atoms = system
+    seen = []
+    model.neighbors = lambda positions, **options: seen.append(options) or with_scipy(positions, None, None)
+    model(*atoms), model(*atoms, pbc=False)
+    assert seen == [{"cell": None, "batch": None}, {"cell": None, "batch": None, "pbc": False}]
+
+
+@pytest.mark.parametrize("half_positions", [False, True])
+@pytest.mark.parametrize("dtype, tolerance", [(torch.bfloat16, 0.03), (torch.float16, 0.005)])
+def test_half_precision_sums_over_atoms_and_neighbors(device, monkeypatch, dtype, tolerance, half_positions):
+    monkeypatch.setattr(schnet, "PIECE_PAIRS", 200)
+    model = SchNet(hidden=16, layers=1, radial=8, cutoff=3.0).to(device, dtype)
+    cluster, gas = 1.5 * rand(300, 3), 10 + 200 * rand(6000, 3, seed=1)
+    positions = torch.cat([cluster, gas]).to(device, dtype if half_positions else torch.float32)
+    numbers, batch = torch.ones(6300, dtype=torch.int64, device=device), (positions[:, 0] > 5).long()
+    results = []
+    for net, given in ((model, positions), (copy.deepcopy(model).double(), positions.double())):
+        energies = net(numbers, given.requires_grad_(), batch)
+        assert energies.dtype == given.dtype
+        results.append([*energies, *torch.autograd.grad(energies.sum() / 8, [given, *net.parameters()])])
+    for actual, expected in zip(*results, strict=True):
+        check_close(actual, expected, tolerance)
+
+
+def test_a_float32_energy_of_many_atoms_does_not_drift(device):
+    model = SchNet(hidden=2, layers=1, radial=2).to(device)
+    nothing = SimpleNamespace(
+        edge_index=torch.zeros(2, 0, device=device).long(), distances=torch.zeros(0, device=device)
+    )
+    model.neighbors = lambda positions, cell, batch: nothing
+    numbers, positions = torch.ones(500_000, device=device).long(), torch.zeros(500_000, 3, device=device)
+    check_close(model(numbers, positions, 0 * numbers), 500_000 * model(numbers[:1], positions[:1]), 1e-5)
+
+
+def test_pieces_have_the_derivatives_of_finite_differences(monkeypatch):
+    monkeypatch.setattr(schnet, "PIECE_PAIRS", 7)
+    model, numbers = SchNet(hidden=4, layers=2, radial=4, cutoff=3.0).double(), torch.arange(5)
+
+    def energy(positions, weight):
+        return 1000 * torch.func.functional_call(model, {"interactions.0.project.weight": weight}, (numbers, positions))
+
+    inputs = [(2 * rand(*shape, dtype=torch.float64)).requires_grad_() for shape in ((5, 3), (4, 4))]
+    assert torch.autograd.gradcheck(energy, inputs, check_batched_grad=True, check_forward_ad=True)
+    assert torch.autograd.gradgradcheck(energy, inputs, check_batched_grad=True)
+
+
+class CountNewValues(TorchDispatchMode):
+    values = 0
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        result = op(*args, **(kwargs or {}))
+        if isinstance(result, torch.Tensor) and op._schema.returns[0].alias_info is None:
+            self.values += result.numel()
+        return result
+
+
+@pytest.mark.parametrize("on_forces", [False, True])
+def test_the_backward_pass_makes_values_in_proportion_to_the_atoms(monkeypatch, on_forces):
+    monkeypatch.setattr(schnet, "PIECE_PAIRS", 32)
+    model, counts = SchNet(hidden=16, layers=1, radial=4, cutoff=1.5), []
+    for atoms in (100, 1000):
+        chain = (torch.arange(atoms)[:, None] * torch.eye(3)[0]).requires_grad_()
+        loss = model(torch.ones(atoms, dtype=torch.int64), chain).sum()
+        if on_forces:
+            loss = torch.autograd.grad(loss, chain, create_graph=True)[0].square().sum()
+        with CountNewValues() as count:
+            loss.backward()
+        counts.append(count.values)
+    assert counts[1] < 10.2 * counts[0]
