@@ -31,6 +31,7 @@ def test_these_calls_reach_every_kernel(run):
     ball_pairs(points, points, 0.1)
     neighbor_list(points, 0.1, cell=torch.eye(3), max_pairs=999)
     NeighborList(0.1, skin=0.05)(points)
+    neighbor_list(points[:30], 0.4)
     assert run.kernels.keys() == {kernel.__name__ for kernel in warp_kernels(torch.float32)}
 
 

@@ -27,7 +27,7 @@ def test_every_kernel_compiles_for_cuda_without_spills():
     pytest.importorskip("triton")
     code = "import json; from gpulab.benchmarks.resources import compile_all; print(json.dumps(compile_all()))"
     found = json.loads(run_python(code, TRITON_INTERPRET=None))
-    assert len({kernel for kernel, *_ in found}) == 21 and {row[2] for row in found} == {75, 80, 90}
+    assert len({kernel for kernel, *_ in found}) == 23 and {row[2] for row in found} == {75, 80, 90}
     assert [row for row in found if row[4] or row[3] > (168 if row[1] == "float64" else 128)] == []
 
 
