@@ -36,7 +36,8 @@ class Resources(NamedTuple):
 def warp_kernels(dtype: torch.dtype) -> list[wp.Kernel]:
     """Every kernel of the searches."""
     groups = (define(dtype) for define in (cell_kernels, tree_kernels, pair_kernels, atom_kernels, anchor_kernels))
-    members = [reduce_cells, nearest_kernel(dtype), *(member for group in groups for member in vars(group).values())]
+    nearest = nearest_kernel(dtype), nearest_kernel(dtype, unbounded=True)
+    members = [reduce_cells, *nearest, *(member for group in groups for member in vars(group).values())]
     return [member for member in members if isinstance(member, wp.Kernel)]
 
 

@@ -10,7 +10,7 @@ from gpulab.layers.ball_cells import cell_kernels, sorted_keys
 from gpulab.layers.ball_nearest import nearest_kernel
 from gpulab.layers.balls import Found, new_balls
 from gpulab.layers.point_index import built_once, grid_for, tree_for
-from gpulab.layers.search.checks import check_values
+from gpulab.layers.search.checks import MAX_ROWS, check_values
 from gpulab.layers.search.cpu import allocate
 from gpulab.layers.search.launch import OP_NAMESPACE, launch, on_cuda_path, set_fields
 from gpulab.layers.search.tally import mean_count, memory_limit, new_tally, pair_limit, read_total, too_many_pairs
@@ -22,6 +22,13 @@ SCANNED_PER_SLOT = 64  # for "first", scanning so many points costs about as muc
 def check_clouds(points: torch.Tensor, points_batch: Any, queries: torch.Tensor, queries_batch: Any) -> None:
     built_once(points, "checked", lambda: check_values("points", points, "points_batch", points_batch))
     check_values("queries", queries, "queries_batch", queries_batch)
+
+
+def check_sizes(points: torch.Tensor, queries: torch.Tensor) -> None:
+    """Checked inside the ops, where a comparison cannot put a bound on a symbolic size."""
+    for name, rows in (("points", points), ("queries", queries)):
+        if len(rows) > MAX_ROWS:
+            raise ValueError(f"{name} has {len(rows):,} rows, over the limit of {MAX_ROWS:,}")
 
 
 def balls_on(grid: Any, queries: torch.Tensor, batch: Any, radius: float) -> Any:
@@ -50,6 +57,7 @@ def ball_query_op(
     max_points: int,
     select: str,
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    check_sizes(points, queries)
     device, size = points.device, 8 * len(queries) * max_points
     if size > memory_limit(device):
         raise ValueError(
@@ -97,6 +105,7 @@ def ball_pairs_op(
     queries_batch: torch.Tensor | None,
     radius: float,
 ) -> torch.Tensor:
+    check_sizes(points, queries)
     device, kernels, limit = points.device, cell_kernels(points.dtype), pair_limit(16, points.device)
     if len(points) == 0 or len(queries) == 0:
         check_clouds(points, points_batch, queries, queries_batch)

@@ -249,7 +249,7 @@ def write_kept(call: Call, atoms: Any, candidates: Candidates, keep: torch.Tenso
     if outputs:
         picks = keep.nonzero_static(size=out.i.size)[:, 0] if picks is None else picks
         set_fields(candidates, picked=True, picks=picks)
-        launch(kernels.write, out.i.size, device, atoms=atoms, candidates=candidates, out=out)
+        launch(kernels.write, out.i.size, device, brief=True, atoms=atoms, candidates=candidates, out=out)
     return outputs
 
 

@@ -65,7 +65,7 @@ class Skin:
         structs = {"atoms": self.atoms, "anchors": self.anchors, "candidates": self.candidates}
         launch(kernels.follow, len(given), given.device, given=given, **structs)
         keep = allocate((self.anchors.vectors.size,), torch.bool, given.device)
-        launch(kernels.test, len(keep), given.device, keep=keep, **structs)
+        launch(kernels.test, len(keep), given.device, brief=True, keep=keep, **structs)
         return write_kept(call, self.atoms, self.candidates, keep)
 
 

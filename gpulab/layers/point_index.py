@@ -8,7 +8,7 @@ import torch
 
 from gpulab.layers.ball_cells import build_grid
 from gpulab.layers.search.cells import CELL_MARGIN
-from gpulab.layers.search.checks import FLOATS, INTEGERS, MAX_ROWS, check_batch, check_tensor, search_dtype
+from gpulab.layers.search.checks import FLOATS, INTEGERS, check_batch, check_tensor, search_dtype
 from gpulab.layers.search.launch import OP_NAMESPACE, on_cuda_path
 from gpulab.layers.search.tree import build_tree, tree_order
 
@@ -28,8 +28,6 @@ def parse_cloud(name: str, given: Any, batch_name: str, batch: Any) -> Cloud:
     if given.ndim not in (2, 3) or given.shape[-1] not in (2, 3):
         raise ValueError(f"{name} must have shape (N, D) or (B, N, D) with D 2 or 3, got {tuple(given.shape)}")
     rows = given.detach().flatten(0, -2).to(search_dtype(given.dtype))
-    if rows.shape[0] > MAX_ROWS:
-        raise ValueError(f"{name} has {len(rows):,} rows, over the limit of {MAX_ROWS:,}")
     if given.ndim == 3:
         if batch is not None:
             raise ValueError(f"batch vectors need (N, D) {name}, but {batch_name} came with {tuple(given.shape)}")

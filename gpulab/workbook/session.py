@@ -21,9 +21,11 @@ def start() -> torch.device:
     with contextlib.suppress(ModuleNotFoundError):
         import warp as wp
 
+        from gpulab.layers.search.launch import compiling
+
         wp.config.log_level = wp.LOG_WARNING
         wp.config.enable_backward = False  # halves the time to compile a cell's kernel
-        with muted_stderr() if device.type == "cpu" else contextlib.nullcontext():  # "no CUDA driver"
+        with muted_stderr() if device.type == "cpu" else contextlib.nullcontext(), compiling():  # "no CUDA driver"
             wp.init()
     note(f"Running on {hardware(device)}.")
     return device

@@ -148,3 +148,14 @@ def test_autocast_rounds_nothing(device, dtype, select, radius):
     results = distances, brute_force(points, queries, select, radius).float()
     torch.testing.assert_close(*results)
     torch.testing.assert_close(*(torch.autograd.grad(result.sum(), points) for result in results))
+
+
+def test_an_exported_search_takes_clouds_of_any_size():
+    class Search(torch.nn.Module):
+        def forward(self, points, queries):
+            return ball_query(points, queries, RADIUS, CAP, select="first").indices
+
+    sizes = {0: torch.export.Dim("points")}, {0: torch.export.Dim("queries")}
+    exported = torch.export.export(Search(), (rand(30, 3), rand(9, 3)), dynamic_shapes=sizes).module()
+    points, queries = rand(500, 3), rand(70, 3, seed=1)
+    check_ball_query(exported(points, queries), points, queries, RADIUS, select="first")

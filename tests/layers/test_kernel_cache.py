@@ -48,6 +48,13 @@ def test_a_file_in_place_of_the_folder(tmp_path):
         assert str(cache) in message and "Set WARP_CACHE_PATH to a folder that you can write to" in message
 
 
+@pytest.mark.parametrize("first_line", ["wb.start()", "wb.lockstep().__enter__()"])
+def test_a_lessons_first_line_says_so_too(tmp_path, first_line):
+    (cache := tmp_path / "cache").touch()
+    code = f"import gpulab.workbook as wb\ntry: {first_line}\nexcept RuntimeError as error: print(error)"
+    assert "Set WARP_CACHE_PATH" in run_python(code, WARP_CACHE_PATH=str(cache))
+
+
 @pytest.mark.parametrize("pattern", ["*.o", "*.meta"])
 def test_files_that_were_cut_short(sound_cache, tmp_path, pattern):
     cache = shutil.copytree(sound_cache, tmp_path / "cache")

@@ -51,6 +51,7 @@ def every_search():
         *ball_query(points, points, 0.2, 5, points_batch=batch, queries_batch=batch),
         *ball_query(points, points, 0.2, 5, select="any"),
         *ball_query(points, points, 0.2, 5, select="first"),
+        *ball_query(points[:40], points[:9], torch.inf, 50),
         ball_pairs(points, points, 0.1),
         *neighbor_list(points, 0.2, cell=cell, batch=batch, max_pairs=9000),
         *NeighborList(0.1, skin=0.05)(points, cell),

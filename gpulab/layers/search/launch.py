@@ -127,12 +127,21 @@ def profiler_range(kernel: wp.Kernel) -> contextlib.AbstractContextManager[Any]:
     return torch._C._profiler._RecordFunctionFast(f"warp::{kernel.__name__}")
 
 
-def launch(kernel: wp.Kernel, threads: int, device: torch.device, *, searching: bool = False, **arguments: Any) -> None:
+def launch(
+    kernel: wp.Kernel,
+    threads: int,
+    device: torch.device,
+    *,
+    searching: bool = False,
+    brief: bool = False,
+    **arguments: Any,
+) -> None:
     """A thread's number is `first + wp.tid()`: the CPU runs slices side by side. Its atomics are not atomic, so no
-    two threads may write the same result. `searching` threads run for long, and are spread in smaller portions."""
+    two threads may write the same result. `searching` threads run for long, and are spread in smaller portions.
+    `brief` ones take a few nanoseconds, so it takes many of them to pay for waking another core."""
     if threads == 0:
         return
-    block_dim, least_slice = (32, 400) if searching else (128, 8192)
+    block_dim, least_slice = (32, 400) if searching else (128, 2**17 if brief else 2**13)
     options = {"device": str(device), "block_dim": block_dim if on_cuda_path(device) else 1}
     inputs = [0, *(for_warp(arguments[name]) for name in load_kernel(kernel, **options))]
     run = functools.partial(wp.launch, kernel, threads, inputs, **options)

@@ -12,7 +12,7 @@ from unittest import mock
 import warp as wp
 from warp._src import context
 
-from gpulab.layers.search.launch import LOCKSTEP_MARK
+from gpulab.layers.search.launch import LOCKSTEP_MARK, compiling
 from gpulab.workbook.display import muted_stderr
 from gpulab.workbook.kernels import after_failure
 from gpulab.workbook.lockstep.arguments import Argument
@@ -57,7 +57,7 @@ def block_dim_on_cuda(device: Any, block_dim: int | None, **options: Any) -> int
 
 
 def has_cuda_compiler() -> bool:
-    with mock.patch.object(wp.config, "log_level", wp.LOG_WARNING), muted_stderr():  # a banner, and "no driver"
+    with muted_stderr(), compiling():  # which starts Warp, and it says "no driver"
         return ARCHITECTURE in wp.get_cuda_supported_archs()
 
 
