@@ -107,7 +107,7 @@ class SchNet(nn.Module):
         pieces = [(i, j, *self._expand(distances)) for i, j, distances in self._split(pairs, x.shape[0])]
         for interaction in self.interactions:
             x = interaction(x, pieces)
-        # Added one by one, the energies of a million atoms would be 1% off even in float32.
+        # Added one by one, the energies of half a million atoms can be 0.1% off even in float32.
         energies = self.readout(x)[:, 0].to(torch.float32 if x.is_mps else torch.float64)
         energies = energies + 0 * pairs.distances[:1].sum()  # NaN if a list overflowed
         if batch is None:
