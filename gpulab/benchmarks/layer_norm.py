@@ -67,11 +67,11 @@ def small_forward_passes(device: torch.device) -> Contenders:
 
 
 def workloads(device: torch.device, full: bool) -> Iterator[Workload]:
-    yield Workload(
-        f"small input, {SMALL_CALLS} forward passes on 4 rows", 4, partial(small_forward_passes, device), 101
-    )
     on_gpu = device.type == "cuda"
     for dtype in (torch.float32, torch.float16) if on_gpu else (torch.float32,):
         for rows in (1_000, 10_000, 100_000, 1_200_000) if full or on_gpu else (1_000, 10_000, 100_000):
             name = f"{rows:,} x 128, {str(dtype).removeprefix('torch.')}"
             yield Workload(name, rows, partial(layer_norm_passes, rows, device, dtype), 41 if rows <= 100_000 else 9)
+    yield Workload(
+        f"small input, {SMALL_CALLS} forward passes on 4 rows", 4, partial(small_forward_passes, device), 101
+    )

@@ -12,6 +12,7 @@ from gpulab import NeighborList, neighbor_list
 from gpulab.benchmarks.argon import argon_at_constant_pressure
 from gpulab.benchmarks.clouds import AWKWARD, awkward_cloud, random_points
 from gpulab.benchmarks.runner import Workload, if_available
+from gpulab.benchmarks.schnet import backward_workloads
 from gpulab.models import SchNet
 from gpulab.short import neighbor_list as short
 from gpulab.workbook.files import data_folder
@@ -180,6 +181,7 @@ def workloads(device: torch.device, full: bool) -> Iterator[Workload]:
     if full:
         yield Workload("awkward, a sparse gas", 2_000_000, partial(against_vesin, sparse_gas), 3)
     yield Workload(f"inference, {protein}", len(dhfr.numbers), partial(inference, dhfr), 5)
+    yield from backward_workloads(device, full)
 
 
 def counted_workloads() -> Iterator[Workload]:
