@@ -2,6 +2,7 @@
 
 import re
 
+import onnxruntime
 import pytest
 import torch
 
@@ -89,6 +90,21 @@ def test_onnx_refuses_a_search(name, tmp_path):
     model, inputs, _ = cases()[name]
     with pytest.raises(RuntimeError, match="gpulab::"):
         torch.onnx.export(model, inputs(60), tmp_path / "model.onnx", dynamo=False)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize("aggregation", ["sum", "mean"])
+def test_onnx_sums_all_the_edges_of_a_node(aggregation, tmp_path):
+    model, file = MeshGraphNet(4, 3, 2, hidden=8, layers=2, aggregation=aggregation), str(tmp_path / "model.onnx")
+    axes = {"nodes": {0: "N"}, "edges": {0: "E"}, "edge_index": {1: "E"}}
+    torch.onnx.export(model, graph(20), file, dynamo=False, input_names=list(axes), dynamic_axes=axes)
+    nodes, edges, edge_index = inputs = graph(50)
+    (found,) = onnxruntime.InferenceSession(file).run(
+        None, dict(zip(axes, map(torch.Tensor.numpy, inputs), strict=True))
+    )
+    model.backend = "pyg"
+    expected = model.double()(nodes.double(), edges.double(), edge_index)
+    torch.testing.assert_close(torch.from_numpy(found).double(), expected, rtol=0, atol=1e-4)
 
 
 CHECK_FORCES = """

@@ -162,8 +162,11 @@ class FusedGraph(Graph):
             for layer in rest:
                 hidden = layer(hidden)
             updated.append(e + hidden)
-            add = total.index_add if plain else total.index_add_
-            total = add(0, destinations, self.wide(updated[-1]))
+            messages = self.wide(updated[-1])
+            if plain:  # torch's older ONNX exporter turns `index_add` into an op that does not sum
+                total = total.scatter_add(0, destinations[:, None].expand_as(messages), messages)
+            else:
+                total.index_add_(0, destinations, messages)
         return updated, total
 
 
