@@ -112,6 +112,8 @@ def pbc_tensor(pbc: Any, device: torch.device) -> torch.Tensor:
         pbc = pbc if isinstance(pbc, torch.Tensor) else torch.tensor(pbc, device="cpu")
     except (TypeError, ValueError, RuntimeError) as error:
         raise TypeError(f"pbc must be a bool, three bools or (B, 3) bools (or 0 and 1), got {pbc!r}") from error
+    if pbc.is_floating_point():
+        raise TypeError(f"pbc must be bools, or the integers 0 and 1, got {pbc.dtype}")
     check_tensor("pbc", pbc, (torch.bool, *INTEGERS))
     if pbc.ndim > 2 or pbc.shape[-1:] not in ((), (3,)):
         raise ValueError(f"pbc must have shape (), (3,) or (B, 3), got {tuple(pbc.shape)}")

@@ -1,6 +1,7 @@
 """SchNet (Schütt et al., 2017): an energy from the distances between neighboring atoms."""
 
 import math
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -53,6 +54,13 @@ def count_systems(batch: torch.Tensor, cell: torch.Tensor | None, pbc: Any) -> i
     return int(batch.max()) + 1 if len(batch) else 0
 
 
+def warn_of_a_misfit(neighbors: Any, cutoff: float) -> None:
+    """Of a `NeighborList`, whose settings can be read. Its energies would look plausible."""
+    if hasattr(neighbors, "half_list") and (neighbors.half_list or neighbors.loop or neighbors.cutoff < cutoff):
+        needed = f"a cutoff of at least {cutoff}, half=False and loop=False"
+        warnings.warn(f"SchNet's energies need a list with {needed}, got {neighbors}", stacklevel=3)
+
+
 class SchNet(nn.Module):
     """Returns one energy per system.
 
@@ -80,8 +88,9 @@ class SchNet(nn.Module):
         self.readout = nn.Sequential(nn.Linear(hidden, hidden // 2), nn.SiLU(), nn.Linear(hidden // 2, 1))
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name == "neighbors":  # torch refuses to put a plain function where a module was
-            self._modules.pop(name, None)
+        if name == "neighbors":
+            self._modules.pop(name, None)  # torch refuses to put a plain function where a module was
+            warn_of_a_misfit(value, self.cutoff)
         super().__setattr__(name, value)
 
     def forward(
@@ -97,6 +106,8 @@ class SchNet(nn.Module):
         """`cell` and `pbc` are those of `neighbor_list`. The energies have the dtype of `positions`, which may be
         float32 for a half-precision model. `batch_size` spares the host from reading the number of systems."""
         self._check_atoms(atomic_numbers, positions)
+        if batch is None and batch_size not in (None, 1):
+            warnings.warn(f"batch_size={batch_size} came without batch, so all atoms form one system", stacklevel=1)
         # A distance in bfloat16 is off by up to a sixth of a Gaussian's width.
         periodic = {"cell": widened(cell) if isinstance(cell, torch.Tensor) else cell}
         if pbc is not None:
@@ -113,9 +124,14 @@ class SchNet(nn.Module):
         if batch is None:
             return energies.sum(0, keepdim=True).to(positions.dtype)
         systems = count_systems(batch, cell, pbc) if batch_size is None else batch_size
+        if batch.is_cpu and not is_traced() and (batch >= systems).any():
+            raise ValueError(f"batch names system {int(batch.max())}, but batch_size is {systems}")
         return energies.new_zeros(systems).index_add(0, batch.long(), energies).to(positions.dtype)
 
     def _check_atoms(self, atomic_numbers: torch.Tensor, positions: torch.Tensor) -> None:
+        for name, value in (("atomic_numbers", atomic_numbers), ("positions", positions)):
+            if not isinstance(value, torch.Tensor):
+                raise TypeError(f"{name} must be a torch.Tensor, got {type(value).__name__}")
         if atomic_numbers.is_floating_point() or atomic_numbers.shape != positions.shape[:1]:
             found = f"{atomic_numbers.dtype} {tuple(atomic_numbers.shape)}"
             raise ValueError(f"atomic_numbers must be integers of shape {tuple(positions.shape[:1])}, got {found}")

@@ -35,6 +35,23 @@ def with_scipy(positions, cell, batch):
     )
 
 
+@pytest.mark.parametrize("options", [{"cutoff": 2.0}, {"cutoff": 3.0, "half": True}, {"cutoff": 3.0, "loop": True}])
+def test_a_list_that_does_not_fit_is_pointed_out(options):
+    with pytest.warns(UserWarning, match="need a list with a cutoff of at least 3.0, half=False and loop=False"):
+        SchNet(8, 1, 4, 3.0, NeighborList(**options))
+
+
+def test_slips_in_a_call_are_named():
+    model, numbers, positions = SchNet(8, 1, 4, 3.0), torch.ones(4, dtype=torch.int64), rand(4, 3)
+    with pytest.raises(TypeError, match="positions must be a torch.Tensor, got ndarray"):
+        model(numbers, positions.numpy())
+    with pytest.raises(ValueError, match="batch names system 3, but batch_size is 2"):
+        model(numbers, positions, torch.arange(4), batch_size=2)
+    with pytest.warns(UserWarning, match="batch_size=2 came without batch"):
+        model(numbers, positions, batch_size=2)
+
+
+@pytest.mark.filterwarnings("ignore:SchNet's energies need")
 def test_every_exact_search_gives_the_same_physics(system):
     model, *atoms = system
     results = []
@@ -93,6 +110,7 @@ def test_an_unknown_element_is_named():
 
 @pytest.mark.parametrize("pad_index", [0, 17, 39, 40, 1000])
 @pytest.mark.parametrize("cutoff", [2.0, 3.0])
+@pytest.mark.filterwarnings("ignore:SchNet's energies need")
 def test_padding_has_no_effect_whatever_it_names(system, cutoff, pad_index):
     model, *atoms = system
 

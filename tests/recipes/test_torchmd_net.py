@@ -67,6 +67,13 @@ def errors(ours, theirs, *inputs, **options):
     return [error(a, b) for a, b in zip(ours(*inputs, **options), theirs(*inputs, **options), strict=True)]
 
 
+@pytest.fixture
+def fresh_memory_is_nan():
+    torch.use_deterministic_algorithms(True)
+    yield
+    torch.use_deterministic_algorithms(False)
+
+
 @pytest.mark.parametrize("padded", [False, True])
 @pytest.mark.parametrize("cutoff_lower", [0.0, 1.5])
 @pytest.mark.parametrize("name", MODELS)
@@ -80,10 +87,10 @@ def test_energies_and_forces(name, cutoff_lower, padded):
 
 
 @pytest.mark.parametrize("padded", [False, True])
-@pytest.mark.parametrize("name", ["GN", "ET", "TensorNet"])
-def test_training_on_forces_with_the_box_of_the_model(name, padded):
-    theirs = their_model(name, box_vecs=BOX.tolist())
-    ours = adapted(theirs, padded)
+@pytest.mark.parametrize("name", ["GN", "ET", "TensorNet", "static TensorNet"])
+def test_training_on_forces_with_the_box_of_the_model(name, padded, fresh_memory_is_nan):
+    theirs = their_model(name, box_vecs=BOX.tolist(), static_shapes=False)
+    ours = adapted(their_model(name, box_vecs=BOX.tolist()), padded)
     ours.load_state_dict(theirs.state_dict())
 
     def gradient(model):
@@ -128,7 +135,7 @@ def test_self_loops_are_needed(name):
 @pytest.mark.parametrize("name", ["GN with a mean", "ET"])
 def test_padding_on_a_real_atom_would_be_wrong(name):
     theirs = their_model(name)
-    ours = adapted(theirs, changes={"pad_index = None": "pad_index = 0"})
+    ours = adapted(theirs, changes={"pad_index = len(pos)": "pad_index = 0", "pos[:-1], batch[:-1]": "pos, batch"})
     ours.representation_model.distance.resize_to_fit = False
     assert max(errors(ours, theirs, *atoms())) > 1e-3
 
