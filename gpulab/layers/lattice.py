@@ -108,6 +108,8 @@ def pbc_tensor(pbc: Any, device: torch.device) -> torch.Tensor:
         if all(pbc):
             return torch.ones(3, dtype=torch.bool, device=device)
         return torch.stack([torch.full((), bool(flag), device=device) for flag in pbc])
+    if isinstance(pbc, (list, tuple)) and all(isinstance(flag, int) for flag in pbc) and not set(pbc) <= {0, 1}:
+        raise ValueError(f"pbc must hold only 0 and 1, got {sorted(set(pbc))}")
     try:
         pbc = pbc if isinstance(pbc, torch.Tensor) else torch.tensor(pbc, device="cpu")
     except (TypeError, ValueError, RuntimeError) as error:

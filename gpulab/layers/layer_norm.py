@@ -128,8 +128,16 @@ def in_forward_mode() -> bool:
     return torch.autograd.forward_ad._current_level >= 0
 
 
+def is_transformed(*tensors: torch.Tensor | None) -> bool:
+    """Whether a transform of `torch.func` follows one of these. Under the compiler, whether there is a transform."""
+    if not torch._C._are_functorch_transforms_active():
+        return False
+    is_wrapped = torch._C._functorch.is_functorch_wrapped_tensor
+    return torch.compiler.is_compiling() or any(tensor is not None and is_wrapped(tensor) for tensor in tensors)
+
+
 def written_out(x: torch.Tensor, shape: Sequence[int], weight: Any, bias: Any, eps: float) -> torch.Tensor:
-    """Torch's rule for forward mode takes the statistics for constants, so a derivative of its result is wrong."""
+    """Torch's rules for forward mode and `vmap` take the statistics for constants, which spoils a second derivative."""
     axes, values = tuple(range(-len(shape), 0)), x.to(torch.promote_types(x.dtype, torch.float32))
     centered = values - values.mean(axes, keepdim=True)
     y = centered * (centered.square().mean(axes, keepdim=True) + eps).rsqrt()
@@ -142,15 +150,18 @@ def without_autocast(x: torch.Tensor) -> contextlib.AbstractContextManager[Any]:
     return torch.autocast(x.device.type, enabled=False) if enabled else contextlib.nullcontext()
 
 
-def torch_suffices(x: torch.Tensor, shape: Sequence[int], weight: torch.Tensor | None) -> bool:
+def torch_suffices(x: torch.Tensor, shape: Sequence[int], weight: Any, bias: Any) -> bool:
     """Torch's kernel needs nothing cast or flattened. On a small input, each such step would cost as much as it."""
     if len(shape) > 1 and not x.is_cpu:
+        return False
+    if bias is not None and (weight is None or bias.dtype != weight.dtype):
         return False
     alike = weight is None or weight.dtype == x.dtype
     if x.dtype not in HALVES:
         return alike
     if x.is_cpu:  # only its backward pass is too coarse, and a trace may get one later
-        inference = not torch.is_grad_enabled() and not torch.jit.is_tracing()
+        traced = torch.compiler.is_compiling() or torch.jit.is_tracing() or torch._C._len_torch_dispatch_stack() > 0
+        inference = not torch.is_grad_enabled() and not traced
         return inference and (weight is None or weight.dtype in (x.dtype, torch.float32))
     return alike and x.is_cuda and not torch.is_autocast_enabled("cuda")
 
@@ -234,9 +245,9 @@ class LayerNorm(torch.nn.LayerNorm):
         if not (tracing := torch.jit.is_tracing()):  # a trace would record the sizes that are read here
             self._check_input(x, weight)
         backend = self.backend_for(x)
-        if in_forward_mode():
+        if in_forward_mode() or is_transformed(x, weight, bias):
             return written_out(x, shape, weight, bias, self.eps)
-        if backend == "torch" and torch_suffices(x, shape, weight):
+        if backend == "torch" and torch_suffices(x, shape, weight, bias):
             return torch.layer_norm(x, shape, weight, bias, self.eps)
         flatten = len(shape) > 1 and not tracing
         if flatten:  # torch's CUDA backward pass is reported to write out of bounds on such shapes

@@ -7,6 +7,7 @@ so for those the vectors are tied to the inputs with plain torch, which can be d
 from typing import Any
 
 import torch
+from torch.autograd import forward_ad
 
 from gpulab.layers.neighbor_pairs import Call
 
@@ -57,9 +58,16 @@ def pair_gradients(ctx: Any, *grads: torch.Tensor | None) -> tuple[torch.Tensor 
     return sum_by_atom(j, pull) - sum_by_atom(i, pull) + overflow, cell_grad, *[None] * (len(ctx.needs_input_grad) - 2)
 
 
-def needs_plain_torch() -> bool:
-    """Whether the call is inside a transform of `torch.func`, or in forward mode."""
-    return torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
+def needs_plain_torch(call: Call) -> bool:
+    """Whether `torch.func` or forward mode follows the positions or the cell. That a transform is active says too
+    little: a checkpoint may run this call again inside one, and must then take the same path as before."""
+    if not torch._C._are_functorch_transforms_active() and forward_ad._current_level < 0:
+        return False
+    if torch.compiler.is_compiling():
+        return True
+    is_wrapped = torch._C._functorch.is_functorch_wrapped_tensor
+    tensors = [tensor for tensor in (call.positions, call.cell) if tensor is not None]
+    return any(is_wrapped(tensor) or forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors)
 
 
 def detached(call: Call) -> Call:
@@ -79,7 +87,7 @@ def with_derivatives(call: Call, outputs: tuple[torch.Tensor, ...]) -> tuple[tor
             systems = torch.nn.functional.pad(call.batch, (0, 1)).clamp(0, call.cell.shape[0] - 1)
             stretch = stretch.index_select(0, systems[i])
         change = change + (shifts[:, :, None] * stretch).sum(1)  # not a matrix product, which autocast would round
-    vectors = vectors + change.where(used, 0)
+    vectors = vectors + one * change.where(used, 0)
     # The root has no derivative at 0: keep zeros away from it, in every order.
     squares = vectors.square().sum(1)
     lengths = squares.where(squares != 0, 1).sqrt()

@@ -23,6 +23,9 @@ from gpulab.layers.search.launch import on_cuda_path
 __all__ = ["NeighborList", "NeighborListResult", "neighbor_list"]
 
 
+Options = tuple[float, bool, int | None, bool, int | None]  # cutoff, half, max_pairs, loop and pad_index
+
+
 class NeighborListResult(NamedTuple):
     edge_index: torch.Tensor  # (2, E) atoms i (ascending) and j
     shifts: torch.Tensor  # (E, 3) cell images crossed
@@ -31,7 +34,7 @@ class NeighborListResult(NamedTuple):
     num_pairs: torch.Tensor  # the true count, also with `max_pairs`
 
 
-def parse_options(dtype: torch.dtype, cutoff: Any, half: Any, max_pairs: Any, loop: Any, pad_index: Any) -> Any:
+def parse_options(dtype: torch.dtype, cutoff: Any, half: Any, max_pairs: Any, loop: Any, pad_index: Any) -> Options:
     for name, flag in (("half", half), ("loop", loop)):
         if not isinstance(flag, bool):
             raise TypeError(f"{name} must be a bool, got {type(flag).__name__}")
@@ -50,7 +53,7 @@ def parse_call(positions: Any, cell: Any, pbc: Any, batch: Any, *options: Any) -
 
 
 def search_afresh(call: Call) -> tuple[torch.Tensor, ...]:
-    if needs_plain_torch():
+    if needs_plain_torch(call):
         return with_derivatives(call, neighbor_list_op(*detached(call)))
     return neighbor_list_op(*call)
 
@@ -123,7 +126,7 @@ class NeighborList(torch.nn.Module):
         call = parse_call(positions, cell, pbc, batch, *options)
         if not self.skin or (self.max_pairs is not None and on_cuda_path(positions.device)):
             return as_result(search_afresh(call), positions.dtype)
-        if needs_plain_torch() or not holds_real_values(*call):
+        if needs_plain_torch(call) or not holds_real_values(*call):
             return as_result(search_afresh(call._replace(ordered=True)), positions.dtype)
         return as_result(SearchWithSkin.apply(*call, self), positions.dtype)
 

@@ -13,7 +13,7 @@ from gpulab.models.message_passing import GRAPHS, ONE_PIECE, Graph, Pieces
 from gpulab.models.physicsnemo_weights import copy_layers, read_model
 from gpulab.models.precision import HALVES, in_float32, product_dtype, safe_piece_size, safe_terms
 from gpulab.models.recompute import Step, Tensors, recomputed
-from gpulab.models.tracing import is_traced
+from gpulab.models.tracing import as_in_the_forward_pass, is_traced
 
 Norm = Callable[[int], nn.Module]
 ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {"relu": partial(nn.ReLU, inplace=True), "silu": nn.SiLU}
@@ -129,7 +129,10 @@ class MeshGraphNet(nn.Module):
     ) -> torch.Tensor:
         """`edge_index` is `(2, E)`: row 0 the source, row 1 the destination."""
         self._check_shapes(node_features, edge_features, edge_index)
-        graph = self._graph(edge_index.long(), node_features.shape[0])
+        with as_in_the_forward_pass(self, node_features, edge_features, edge_index):
+            return self._run(self._graph(edge_index.long(), node_features.shape[0]), node_features, edge_features)
+
+    def _run(self, graph: Graph, node_features: torch.Tensor, edge_features: torch.Tensor) -> torch.Tensor:
         run = recomputed if self.low_memory and torch.is_grad_enabled() else run_once
         # The first blocks are recomputed last, when the others' inputs are gone, so they can go together.
         blocks, leading = list(self.blocks), max(1, len(self.blocks) // 5)

@@ -31,8 +31,11 @@ def refusal(what: str) -> ValueError:
 
 
 def runs_known_forward(module: nn.Module) -> bool:
-    owner = next(parent for parent in type(module).__mro__ if "forward" in vars(parent))
-    return "forward" not in vars(module) and owner.__name__ in KNOWN.get(owner.__module__.split(".")[0], ())
+    for method in ("forward", "default_forward"):  # their MLPs' `forward` calls the second
+        owner = next((parent for parent in type(module).__mro__ if method in vars(parent)), nn.Module)
+        if method in vars(module) or owner.__name__ not in KNOWN.get(owner.__module__.split(".")[0], ()):
+            return False
+    return True
 
 
 def is_layer_norm(module: nn.Module) -> bool:
@@ -42,7 +45,7 @@ def is_layer_norm(module: nn.Module) -> bool:
 
 def check_modules(model: nn.Module) -> None:
     for name, module in model.named_modules(prefix="model"):
-        if module._forward_hooks or module._forward_pre_hooks:
+        if module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks:
             raise refusal(f"the hooks of {name}")
         if nn.utils.parametrize.is_parametrized(module):
             raise refusal(f"the parametrization of {name}")
@@ -66,6 +69,8 @@ def layers_of(mlp: Any) -> list[nn.Module]:
     if not hasattr(mlp, "lin_efeat"):
         return list(mlp.model)
     weight = torch.cat([mlp.lin_efeat, mlp.lin_src, mlp.lin_dst], 1)
+    if len({part.requires_grad for part in (mlp.lin_efeat, mlp.lin_src, mlp.lin_dst)}) > 1:
+        raise refusal("a first layer of which only a part is frozen")
     first = nn.Linear(weight.shape[1], weight.shape[0], device="meta")
     first.weight, first.bias = nn.Parameter(weight, mlp.lin_efeat.requires_grad), mlp.bias
     return [first, *mlp.model]

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from gpulab.layers.layer_norm import HALVES
+from gpulab.layers.layer_norm import HALVES, without_autocast
 
 
 def product_dtype(weight: torch.Tensor) -> torch.dtype:
@@ -34,8 +34,11 @@ def with_wide_weights(module: nn.Module) -> nn.Module:
     """A stand-in that holds float32 casts of the weights. Other threads may be using `module`, so it is not changed."""
     stand_in: Any = object.__new__(type(module))
     vars(stand_in).update(vars(module))
-    weights, parts = module._parameters.items(), module._modules.items()
-    stand_in._parameters = {name: None if weight is None else widened(weight) for name, weight in weights}
+    stand_in._compiled_call_impl = None  # after `module.compile()`, it would call `module` itself
+    for table in ("_parameters", "_buffers"):
+        tensors = vars(module)[table].items()
+        vars(stand_in)[table] = {name: None if tensor is None else widened(tensor) for name, tensor in tensors}
+    parts = module._modules.items()
     stand_in._modules = {name: None if part is None else with_wide_weights(part) for name, part in parts}
     return stand_in
 
@@ -43,5 +46,5 @@ def with_wide_weights(module: nn.Module) -> nn.Module:
 def in_float32(module: nn.Module, x: torch.Tensor) -> torch.Tensor:
     if any(weight.dtype in HALVES for weight in module.parameters()):
         module = with_wide_weights(module)
-    with torch.autocast(x.device.type, enabled=False):
+    with without_autocast(x):
         return module(x)

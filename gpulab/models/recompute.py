@@ -14,6 +14,7 @@ from torch.utils.checkpoint import checkpoint, get_device_states, set_device_sta
 
 from gpulab.layers.layer_norm import in_forward_mode
 from gpulab.models.message_passing import Graph
+from gpulab.models.tracing import as_in_the_forward_pass
 
 Tensors = Sequence[torch.Tensor]
 Step = Callable[..., Tensors]
@@ -49,7 +50,7 @@ def recomputed(module: nn.Module, step: Step, graph: Graph, *inputs: torch.Tenso
     weights = [table[name] for table, name in slots]
 
     def with_first_weights(*inputs: torch.Tensor) -> Tensors:
-        with holding(slots, weights):
+        with holding(slots, weights), as_in_the_forward_pass(module, *inputs):
             return step(graph, *inputs)
 
     def from_arguments(edge_index: torch.Tensor, *tensors: torch.Tensor) -> Tensors:

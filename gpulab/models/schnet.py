@@ -11,7 +11,7 @@ from torch import nn
 import gpulab
 from gpulab.models.piecewise import AddRows, GatherRows
 from gpulab.models.precision import HALVES, in_float32, product_dtype, safe_piece_size, widened
-from gpulab.models.tracing import is_traced
+from gpulab.models.tracing import as_in_the_forward_pass, is_traced
 
 ELEMENTS = 119
 PIECE_PAIRS = 4096  # on a CPU, pieces of this size stay in the cache: several times faster
@@ -40,10 +40,10 @@ class Interaction(nn.Module):
 
 def unused_slots(pairs: Any, atoms: int) -> torch.Tensor:
     i, j = pairs.edge_index
-    unused = (i < 0) | (i >= atoms)
-    if hasattr(pairs, "num_pairs"):  # `pad_index` may name a real atom
-        unused = unused | ((i == j) & (torch.arange(i.shape[0], device=i.device) >= pairs.num_pairs))
-    return unused
+    beyond = i >= atoms
+    if getattr(pairs, "num_pairs", None) is not None:  # `pad_index` may name a real atom
+        beyond = beyond | (torch.arange(i.shape[0], device=i.device) >= pairs.num_pairs)
+    return (i < 0) | ((i == j) & beyond)
 
 
 def count_systems(batch: torch.Tensor, cell: torch.Tensor | None, pbc: Any) -> int:
@@ -54,9 +54,13 @@ def count_systems(batch: torch.Tensor, cell: torch.Tensor | None, pbc: Any) -> i
     return int(batch.max()) + 1 if len(batch) else 0
 
 
+def is_neighbor_list(neighbors: Any) -> bool:
+    return hasattr(neighbors, "half_list")  # `isinstance` would need Warp, which a user's own search does not
+
+
 def warn_of_a_misfit(neighbors: Any, cutoff: float) -> None:
     """Of a `NeighborList`, whose settings can be read. Its energies would look plausible."""
-    if hasattr(neighbors, "half_list") and (neighbors.half_list or neighbors.loop or neighbors.cutoff < cutoff):
+    if is_neighbor_list(neighbors) and (neighbors.half_list or neighbors.loop or neighbors.cutoff < cutoff):
         needed = f"a cutoff of at least {cutoff}, half=False and loop=False"
         warnings.warn(f"SchNet's energies need a list with {needed}, got {neighbors}", stacklevel=3)
 
@@ -108,16 +112,12 @@ class SchNet(nn.Module):
         self._check_atoms(atomic_numbers, positions)
         if batch is None and batch_size not in (None, 1):
             warnings.warn(f"batch_size={batch_size} came without batch, so all atoms form one system", stacklevel=1)
-        # A distance in bfloat16 is off by up to a sixth of a Gaussian's width.
-        periodic = {"cell": widened(cell) if isinstance(cell, torch.Tensor) else cell}
-        if pbc is not None:
-            periodic["pbc"] = pbc
-        with torch.profiler.record_function("neighbor search"):
-            pairs = self.neighbors(widened(positions), batch=batch, **periodic)
-        x = self._embed(atomic_numbers.long())
-        pieces = [(i, j, *self._expand(distances)) for i, j, distances in self._split(pairs, x.shape[0])]
-        for interaction in self.interactions:
-            x = interaction(x, pieces)
+        with as_in_the_forward_pass(self, atomic_numbers, positions, batch, cell, pbc):
+            pairs = self._search(positions, batch, cell, pbc)
+            x = self._embed(atomic_numbers.long())
+            pieces = [(i, j, *self._expand(distances)) for i, j, distances in self._split(pairs, x.shape[0])]
+            for interaction in self.interactions:
+                x = interaction(x, pieces)
         # Added one by one, the energies of half a million atoms can be 0.1% off even in float32.
         energies = self.readout(x)[:, 0].to(torch.float32 if x.is_mps else torch.float64)
         energies = energies + 0 * pairs.distances[:1].sum()  # NaN if a list overflowed
@@ -127,6 +127,13 @@ class SchNet(nn.Module):
         if batch.is_cpu and not is_traced() and (batch >= systems).any():
             raise ValueError(f"batch names system {int(batch.max())}, but batch_size is {systems}")
         return energies.new_zeros(systems).index_add(0, batch.long(), energies).to(positions.dtype)
+
+    def _search(self, positions: torch.Tensor, batch: Any, cell: Any, pbc: Any) -> Any:
+        if is_neighbor_list(self.neighbors):  # a distance in bfloat16 is off by up to a sixth of a Gaussian's width
+            positions = widened(positions)
+        options = {} if pbc is None else {"pbc": pbc}
+        with torch.profiler.record_function("neighbor search"):
+            return self.neighbors(positions, cell=cell, batch=batch, **options)
 
     def _check_atoms(self, atomic_numbers: torch.Tensor, positions: torch.Tensor) -> None:
         for name, value in (("atomic_numbers", atomic_numbers), ("positions", positions)):
@@ -146,14 +153,15 @@ class SchNet(nn.Module):
 
     def _embed(self, numbers: torch.Tensor) -> torch.Tensor:
         dtype = self.embedding.weight.dtype
-        if dtype in HALVES:  # an element's gradient is a sum over all its atoms
+        if dtype in HALVES and not self.embedding.sparse:  # an element's gradient is a sum over all its atoms
             return in_float32(self.embedding, numbers).to(dtype)
         return self.embedding(numbers)
 
     def _split(self, pairs: Any, atoms: int) -> list[tuple[torch.Tensor, ...]]:
         """Pieces of `(i, j, distances)`. Unused slots name a real atom at the cutoff, where they have no effect."""
-        distances = widened(pairs.distances).masked_fill(unused_slots(pairs, atoms), self.cutoff)
-        columns = *pairs.edge_index.clamp(0, atoms - 1), distances
+        unused = unused_slots(pairs, atoms)
+        distances = widened(pairs.distances).masked_fill(unused, self.cutoff)
+        columns = *pairs.edge_index.masked_fill(unused, 0), distances
         if atoms == 0:
             return [tuple(column[:0] for column in columns)]
         if not distances.is_cpu or is_traced():

@@ -1,8 +1,13 @@
 """When the models must keep to plain torch."""
 
-import torch
+import contextlib
+from typing import Any
 
-from gpulab.layers.layer_norm import in_forward_mode
+import torch
+from torch import nn
+from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
+
+from gpulab.layers.layer_norm import in_forward_mode, is_transformed
 
 
 def is_traced() -> bool:
@@ -10,3 +15,15 @@ def is_traced() -> bool:
     if torch.compiler.is_compiling() or torch.jit.is_tracing():
         return True
     return torch._C._are_functorch_transforms_active() or in_forward_mode()
+
+
+def as_in_the_forward_pass(module: nn.Module, *inputs: Any) -> contextlib.AbstractContextManager[Any]:
+    """`vmap` over `torch.autograd.grad` makes a checkpoint run a call again inside a transform that does not follow
+    any of its tensors. Hiding that transform keeps the call on the path that it took before."""
+    if torch.compiler.is_compiling() or not torch._C._are_functorch_transforms_active():
+        return contextlib.nullcontext()
+    in_backward_pass = torch._C._current_graph_task_id() != -1
+    tensors = [value for value in (*inputs, *module.parameters(), *module.buffers()) if isinstance(value, torch.Tensor)]
+    if in_backward_pass and not is_transformed(*tensors):
+        return temporarily_clear_interpreter_stack()
+    return contextlib.nullcontext()

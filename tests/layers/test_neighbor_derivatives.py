@@ -53,6 +53,20 @@ def by_autograd(function):
     return derivative
 
 
+def batched_backward(function):
+    def rows(positions, cell):
+        positions = positions.clone().requires_grad_()
+        energy = checkpoint(function, positions, cell, use_reentrant=False)
+        return vmap(lambda seed: torch.autograd.grad(energy, positions, seed))(torch.arange(3.0).double())
+
+    return rows
+
+
+def in_something_else(function):
+    """`torch.func` follows a weight, and autograd the positions."""
+    return by_autograd(lambda *inputs: grad(lambda weight: weight**2 * function(*inputs))(torch.tensor(3.0).double()))
+
+
 TRANSFORMS = {
     "grad": lambda f: grad(f, BOTH),
     "jacrev": lambda f: jacrev(f, BOTH),
@@ -62,6 +76,8 @@ TRANSFORMS = {
     "reverse twice": lambda f: jacrev(jacrev(f, BOTH), BOTH),
     "forward mode": forward_mode,
     "autograd over grad": lambda f: by_autograd(lambda *inputs: grad(f)(*inputs).square().sum()),
+    "vmap over a checkpoint's backward pass": batched_backward,
+    "grad in something else": in_something_else,
     "checkpoint": lambda f: by_autograd(lambda *inputs: checkpoint(f, *inputs, use_reentrant=False)),
 }
 OPTIONS = [{}, {"skin": 0.4, "loop": True}, {"max_pairs": 90}, {"max_pairs": 90, "pad_index": 5, "loop": True}]

@@ -146,6 +146,14 @@ def test_threads_and_copies_do_not_share_scratch_memory():
         torch.testing.assert_close(result.vectors, frame[result.edge_index[1]] - frame[result.edge_index[0]])
 
 
+def test_an_atom_that_jumps_too_far_is_refused():
+    layer, positions, cell = NeighborList(0.3, skin=0.1), rand(50, 3, dtype=torch.float64), torch.eye(3).double()
+    layer(positions, cell)
+    positions[7, 0] += 2**33
+    with pytest.raises(ValueError, match="positions must lie within"):
+        layer(positions, cell)
+
+
 @pytest.mark.parametrize("scale, message", [(0.0, "singular"), (torch.nan, "must be finite")])
 def test_a_cell_that_goes_bad_is_refused(scale, message):
     layer, positions, cell = NeighborList(0.3, skin=0.1), rand(50, 3), torch.eye(3)

@@ -121,6 +121,8 @@ def test_transformer_engines_norms_are_read(library):
 
 CHANGES = {
     "hooks of model.node_decoder": lambda model: model.node_decoder.register_forward_hook(print),
+    "hooks of model.node_encoder": lambda model: model.node_encoder.register_full_backward_hook(print),
+    "forward of model.node_decoder": lambda model: setattr(model.node_decoder, "default_forward", print),
     "parametrization": lambda model: nn.utils.parametrizations.weight_norm(model.node_decoder.model[0]),
     "forward of model.processor": lambda model: setattr(model.processor, "forward", print),
     "Dropout": lambda model: model.node_decoder.model.append(nn.Dropout()),
