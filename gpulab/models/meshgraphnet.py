@@ -20,7 +20,7 @@ ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {"relu": partial(nn.ReLU, inpl
 AGGREGATIONS = ("sum", "mean")
 
 
-def make_mlp(inputs: int, hidden: int, outputs: int, norm: Norm | None, activation: str) -> nn.Sequential:
+def make_mlp(inputs: int, hidden: int, outputs: int, norm: Norm | None, activation: str = "relu") -> nn.Sequential:
     layers = [
         nn.Linear(inputs, hidden),
         ACTIVATIONS[activation](),
@@ -34,7 +34,7 @@ def make_mlp(inputs: int, hidden: int, outputs: int, norm: Norm | None, activati
 class Block(nn.Module):
     aggregation = "sum"  # for a pickle that has none
 
-    def __init__(self, hidden: int, norm: Norm, activation: str, aggregation: str) -> None:
+    def __init__(self, hidden: int, norm: Norm, activation: str = "relu", aggregation: str = "sum") -> None:
         super().__init__()
         self.edge_mlp = make_mlp(3 * hidden, hidden, hidden, norm, activation)
         self.node_mlp = make_mlp(2 * hidden, hidden, hidden, norm, activation)
