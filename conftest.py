@@ -10,7 +10,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 from gpulab.workbook.lockstep.run import lockstep, obstacle
-from gpulab.workbook.machine import gpu_required
+from gpulab.workbook.measure.machine import gpu_required
 
 os.environ.setdefault("DGLBACKEND", "pytorch")  # or DGL writes a settings file when xdist relays its warnings
 if not torch.cuda.is_available():

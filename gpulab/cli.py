@@ -56,7 +56,7 @@ def export(options: argparse.Namespace) -> int:
 
 def bench(options: argparse.Namespace) -> int:
     from gpulab.benchmarks.runner import run_benchmarks
-    from gpulab.workbook.machine import pick_device
+    from gpulab.workbook.measure.machine import pick_device
 
     device = torch.device(options.device) if options.device else pick_device()
     if device.type == "cuda" and not torch.cuda.is_available():
@@ -76,8 +76,8 @@ def bench(options: argparse.Namespace) -> int:
 
 
 def data(options: argparse.Namespace) -> int:
-    from gpulab.workbook.files import data_folder
-    from gpulab.workbook.structures import SOURCE, fetch_molecules
+    from gpulab.workbook.data.files import data_folder
+    from gpulab.workbook.data.structures import SOURCE, fetch_molecules
 
     print(*fetch_molecules(data_folder(), options.source or SOURCE), sep="\n")
     return 0

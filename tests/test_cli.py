@@ -16,7 +16,7 @@ from packaging.requirements import Requirement
 
 from gpulab.cli import main
 from gpulab.doctor import warp_driver_advice
-from gpulab.workbook.machine import pick_device
+from gpulab.workbook.measure.machine import pick_device
 from tests.helpers import ROOT
 
 

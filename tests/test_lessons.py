@@ -9,7 +9,7 @@ import sys
 import nbformat
 import pytest
 
-from gpulab.workbook.exercises import CHECKERS, check_exercise
+from gpulab.workbook.lessons.exercises import CHECKERS, check_exercise
 from tests.helpers import ROOT
 
 LESSONS = {path: nbformat.read(path, 4) for path in sorted((ROOT / "notebooks").glob("*.ipynb"))}

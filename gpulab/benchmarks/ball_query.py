@@ -15,9 +15,9 @@ from gpulab import PointIndex, ball_pairs, ball_query
 from gpulab.benchmarks.clouds import AWKWARD, awkward_cloud, random_points
 from gpulab.benchmarks.runner import Workload, if_available
 from gpulab.short import ball_query as short
-from gpulab.workbook.files import data_folder
-from gpulab.workbook.geometry import ahmed_body, grid_around, read_points
-from gpulab.workbook.timing import Contenders
+from gpulab.workbook.data.files import data_folder
+from gpulab.workbook.data.geometry import ahmed_body, grid_around, read_points
+from gpulab.workbook.measure.timing import Contenders
 
 CAR = "surfaces/drivaer_fastback_body.obj.gz"
 TUNED = {"leafsize": 32, "balanced_tree": False, "compact_nodes": False}  # a much cheaper build

@@ -3,11 +3,11 @@
 import dataclasses
 from collections.abc import Callable
 
-from gpulab.workbook.display import Table
 from gpulab.workbook.lockstep.counts import Counts
 from gpulab.workbook.lockstep.run import lockstep, obstacle
-from gpulab.workbook.results import CountedWork
-from gpulab.workbook.timing import Contenders
+from gpulab.workbook.measure.report import Table
+from gpulab.workbook.measure.results import CountedWork
+from gpulab.workbook.measure.timing import Contenders
 
 
 def count_gpu_work(workload: str, size: int, build: Callable[[], Contenders]) -> list[CountedWork]:

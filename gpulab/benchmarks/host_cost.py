@@ -11,7 +11,7 @@ from gpulab import LayerNorm
 from gpulab.benchmarks.engine_on_cpu import engine_on_cpu
 from gpulab.benchmarks.layer_norm import both_passes
 from gpulab.layers import layer_norm
-from gpulab.workbook.timing import Timings, compare
+from gpulab.workbook.measure.timing import Timings, compare
 
 BARE = "Transformer Engine's module, on substitute kernels"
 WRAPPED = "gpulab's wrapper, on substitute kernels"

@@ -8,7 +8,7 @@ import torch
 
 from gpulab import LayerNorm
 from gpulab.benchmarks.runner import Workload
-from gpulab.workbook.timing import Contenders
+from gpulab.workbook.measure.timing import Contenders
 
 SMALL_CALLS = 100  # one call is too short to time
 

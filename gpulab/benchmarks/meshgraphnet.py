@@ -12,9 +12,9 @@ from gpulab.benchmarks.runner import Workload
 from gpulab.models import MeshGraphNet
 from gpulab.models.meshgraphnet import Norm
 from gpulab.models.message_passing import GRAPHS, dgl_lacks_torchs_allocator
-from gpulab.workbook.flow import Flow, cylinder_flow
-from gpulab.workbook.geometry import cylinder_mesh
-from gpulab.workbook.timing import Contenders
+from gpulab.workbook.data.flow import Flow, cylinder_flow
+from gpulab.workbook.data.geometry import cylinder_mesh
+from gpulab.workbook.measure.timing import Contenders
 
 BARS = {  # graph back end, LayerNorm kernel (see `norm_for`)
     "DGL + nn.LayerNorm": ("dgl", None),

@@ -15,9 +15,9 @@ from gpulab.benchmarks.runner import Workload, if_available
 from gpulab.benchmarks.schnet import backward_workloads
 from gpulab.models import SchNet
 from gpulab.short import neighbor_list as short
-from gpulab.workbook.files import data_folder
-from gpulab.workbook.structures import Structure, benchmark_molecules, bundled_structure, read_structure
-from gpulab.workbook.timing import Contenders
+from gpulab.workbook.data.files import data_folder
+from gpulab.workbook.data.structures import Structure, benchmark_molecules, bundled_structure, read_structure
+from gpulab.workbook.measure.timing import Contenders
 
 CUTOFF, SKIN = 5.0, 1.0
 SOLVATED = "periodic/5dfr_solv-cube_equil.pdb"

@@ -10,10 +10,10 @@ from typing import NamedTuple
 import torch
 
 from gpulab.benchmarks.gpu_work import count_gpu_work, gpu_work_table
-from gpulab.workbook.machine import describe
-from gpulab.workbook.memory import is_out_of_memory, memory_cap, release_memory
-from gpulab.workbook.results import Results, save_results
-from gpulab.workbook.timing import Contenders, Measurement, Timings, compare
+from gpulab.workbook.measure.machine import describe
+from gpulab.workbook.measure.memory import is_out_of_memory, memory_cap, release_memory
+from gpulab.workbook.measure.results import Results, save_results
+from gpulab.workbook.measure.timing import Contenders, Measurement, Timings, compare
 
 SEARCHES = ("ball_query", "neighbor_list")  # the benchmarks whose GPU work is also counted
 

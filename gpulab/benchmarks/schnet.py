@@ -8,7 +8,7 @@ import torch
 from gpulab.benchmarks.clouds import random_points
 from gpulab.benchmarks.runner import Workload
 from gpulab.models import SchNet
-from gpulab.workbook.timing import Contenders
+from gpulab.workbook.measure.timing import Contenders
 
 DENSITY = 0.03  # atoms in a cubic Angstrom, which gives each 16 neighbors
 

@@ -1,24 +1,25 @@
 """The lessons' tools: timing, profiling, checks and plots. They work on any torch code."""
 
-from gpulab.workbook.checks import (
+from gpulab.workbook.data.geometry import read_mesh, read_points
+from gpulab.workbook.data.structures import read_structure
+from gpulab.workbook.lockstep.kernels import run_kernel
+from gpulab.workbook.lockstep.run import lockstep
+from gpulab.workbook.measure.checks import (
     check_ball_pairs,
     check_ball_query,
     check_close,
     check_neighbors,
     check_periodic_neighbors,
 )
-from gpulab.workbook.display import Table, note
-from gpulab.workbook.geometry import read_mesh, read_points
-from gpulab.workbook.kernels import run_kernel
-from gpulab.workbook.lockstep.run import lockstep
-from gpulab.workbook.machine import hardware
-from gpulab.workbook.memory import peak_memory
-from gpulab.workbook.plots import plot_bars, plot_breakdowns, plot_relative, show
-from gpulab.workbook.profiling import breakdown
-from gpulab.workbook.results import load_results, recorded
+from gpulab.workbook.measure.machine import hardware
+from gpulab.workbook.measure.memory import peak_memory
+from gpulab.workbook.measure.profiling import breakdown
+from gpulab.workbook.measure.report import Table, note
+from gpulab.workbook.measure.results import load_results, recorded
+from gpulab.workbook.measure.timing import compare, copy_bandwidth, sweep
+from gpulab.workbook.old_paths import keep_old_paths
 from gpulab.workbook.session import start
-from gpulab.workbook.structures import read_structure
-from gpulab.workbook.timing import compare, copy_bandwidth, sweep
+from gpulab.workbook.show.plots import plot_bars, plot_breakdowns, plot_relative, show
 
 __all__ = [
     "Table",
@@ -47,3 +48,5 @@ __all__ = [
     "start",
     "sweep",
 ]
+
+keep_old_paths()

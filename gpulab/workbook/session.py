@@ -5,10 +5,10 @@ import os
 
 import torch
 
-from gpulab.workbook.display import muted_stderr, note
-from gpulab.workbook.kernels import run_kernel as run_kernel  # also importable from here
-from gpulab.workbook.machine import hardware, pick_device
-from gpulab.workbook.plots import use_style
+from gpulab.workbook.lockstep.kernels import run_kernel as run_kernel  # also importable from here
+from gpulab.workbook.measure.machine import hardware, pick_device
+from gpulab.workbook.measure.report import muted_stderr, note
+from gpulab.workbook.show.plots import use_style
 
 
 def start() -> torch.device:

@@ -14,10 +14,10 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 from gpulab.models import MeshGraphNet
-from gpulab.workbook.flow import around_unit_cylinder, cylinder_flow
-from gpulab.workbook.geometry import cylinder_mesh, read_mesh
-from gpulab.workbook.machine import pick_device
-from gpulab.workbook.partition import assign_owners, with_halo
+from gpulab.workbook.data.flow import around_unit_cylinder, cylinder_flow
+from gpulab.workbook.data.geometry import cylinder_mesh, read_mesh
+from gpulab.workbook.data.partition import assign_owners, with_halo
+from gpulab.workbook.measure.machine import pick_device
 
 FORMAT, VERSION = "gpulab-checkpoint", 1
 

@@ -10,7 +10,7 @@ from gpulab import BallQuery, ball_pairs, ball_query
 from gpulab.layers.ball_ops import SCANNED_PER_SLOT, ball_pairs_op, ball_query_op
 from gpulab.layers.balls import CACHED_POINTS
 from gpulab.workbook import check_ball_pairs, check_ball_query, lockstep, read_points
-from gpulab.workbook.geometry import grid_around
+from gpulab.workbook.data.geometry import grid_around
 from tests.helpers import CLOUDS, assert_same, cloud, on_side_stream, rand, real_data, replayed
 
 ORIGIN = [[0, 0, 0]]

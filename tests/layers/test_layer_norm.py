@@ -19,7 +19,7 @@ from gpulab.benchmarks.engine_on_cpu import engine_on_cpu
 from gpulab.benchmarks.host_cost import BARE, WRAPPED, host_costs
 from gpulab.layers import layer_norm
 from gpulab.workbook import check_close
-from gpulab.workbook.machine import gpu_required
+from gpulab.workbook.measure.machine import gpu_required
 from tests.helpers import rand, run_python
 
 TOLERANCE = {torch.float32: 2e-5, torch.float16: 3e-3, torch.bfloat16: 3e-2}

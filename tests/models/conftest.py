@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from gpulab.models import message_passing
-from gpulab.workbook.machine import gpu_required
+from gpulab.workbook.measure.machine import gpu_required
 
 
 @pytest.fixture(params=["dgl", "pyg", "fused"])

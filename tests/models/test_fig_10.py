@@ -10,8 +10,8 @@ from gpulab.benchmarks.engine_on_cpu import engine_on_cpu
 from gpulab.cli import main
 from gpulab.models import message_passing
 from gpulab.workbook import load_results
-from gpulab.workbook.flow import cylinder_flow
-from gpulab.workbook.geometry import cylinder_mesh
+from gpulab.workbook.data.flow import cylinder_flow
+from gpulab.workbook.data.geometry import cylinder_mesh
 from tests.helpers import ROOT, run_python
 
 
@@ -61,7 +61,7 @@ def test_the_lesson_draws_the_benchmarks_bars_with_the_mark(dgl):
 import matplotlib.pyplot as plt
 from gpulab import workbook as wb
 from gpulab.benchmarks import meshgraphnet
-from gpulab.workbook.flow import cylinder_flow
+from gpulab.workbook.data.flow import cylinder_flow
 
 meshgraphnet.dgl_lacks_torchs_allocator = lambda device: True
 device, half, measured, FULL_SIZE = "cpu", False, "", False

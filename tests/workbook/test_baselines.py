@@ -2,7 +2,7 @@ import pytest
 from scipy.spatial.distance import cdist
 
 from gpulab.workbook import check_close
-from gpulab.workbook.baselines import all_distances, distances_by_product
+from gpulab.workbook.lessons.baselines import all_distances, distances_by_product
 from tests.helpers import rand
 
 

@@ -5,9 +5,9 @@ import warp as wp
 
 from gpulab import ball_query
 from gpulab.workbook import breakdown, plot_bars, plot_breakdowns, plot_relative
-from gpulab.workbook.profiling import labelled_warp_launches
+from gpulab.workbook.measure.profiling import labelled_warp_launches
+from gpulab.workbook.measure.timing import Measurement, Timings
 from gpulab.workbook.session import run_kernel
-from gpulab.workbook.timing import Measurement, Timings
 from tests.helpers import rand
 
 

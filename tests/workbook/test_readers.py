@@ -11,8 +11,9 @@ import pytest
 import torch
 
 from gpulab.cli import main
-from gpulab.workbook import read_mesh, read_points, read_structure, structures
-from gpulab.workbook.geometry import ahmed_body, cylinder_mesh
+from gpulab.workbook import read_mesh, read_points, read_structure
+from gpulab.workbook.data import structures
+from gpulab.workbook.data.geometry import ahmed_body, cylinder_mesh
 from tests.helpers import real_data
 
 CORNERS, FACES = (

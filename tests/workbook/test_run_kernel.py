@@ -12,7 +12,7 @@ import warp as wp
 
 from gpulab import workbook as wb
 from gpulab.workbook import session
-from gpulab.workbook.exercises import check_exercise
+from gpulab.workbook.lessons.exercises import check_exercise
 from tests.helpers import ROOT
 
 
@@ -141,7 +141,7 @@ filled = torch.zeros(1)
 run_kernel(fill, 1, filled)"""
 CELLS = {
     "start": "import torch, warp as wp\nfrom gpulab.workbook import run_kernel, start\n"
-    "from gpulab.workbook.exercises import check_exercise\nstart()",
+    "from gpulab.workbook.lessons.exercises import check_exercise\nstart()",
     "race": RACE,
     "atomic": RACE.replace("counts[q] = counts[q] + 1", "wp.atomic_add(counts, q, 1)"),
     "overrun": SOLUTION.replace("count_all, len(queries)", "count_all, len(points)"),

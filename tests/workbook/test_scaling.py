@@ -8,9 +8,9 @@ import pytest
 import torch
 
 from gpulab.models import MeshGraphNet
-from gpulab.workbook.flow import cylinder_flow
-from gpulab.workbook.geometry import Mesh, cylinder_mesh
-from gpulab.workbook.partition import assign_owners, with_halo
+from gpulab.workbook.data.flow import cylinder_flow
+from gpulab.workbook.data.geometry import Mesh, cylinder_mesh
+from gpulab.workbook.data.partition import assign_owners, with_halo
 from gpulab.workbook.train_parts import load_checkpoint, save_checkpoint
 from tests.helpers import ROOT
 

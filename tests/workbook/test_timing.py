@@ -3,7 +3,8 @@ import sys
 import pytest
 import torch
 
-from gpulab.workbook import Table, compare, peak_memory, sweep, timing
+from gpulab.workbook import Table, compare, peak_memory, sweep
+from gpulab.workbook.measure import timing
 
 
 @pytest.fixture

@@ -10,7 +10,7 @@ from unittest import mock
 import warp as wp
 from warp._src.codegen import Adjoint
 
-from gpulab.workbook.kernels import kept_with, on_its_own
+from gpulab.workbook.lockstep.kernels import kept_with, on_its_own
 from gpulab.workbook.lockstep.program import Program
 from gpulab.workbook.lockstep.ptx import Reader
 from gpulab.workbook.lockstep.source_lines import SourceLine, assign_lines, python_files

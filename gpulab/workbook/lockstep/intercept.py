@@ -13,12 +13,12 @@ import warp as wp
 from warp._src import context
 
 from gpulab.layers.search.launch import LOCKSTEP_MARK, compiling
-from gpulab.workbook.display import muted_stderr
-from gpulab.workbook.kernels import after_failure
 from gpulab.workbook.lockstep.arguments import Argument
 from gpulab.workbook.lockstep.build import ARCHITECTURE, program_for
+from gpulab.workbook.lockstep.kernels import after_failure
 from gpulab.workbook.lockstep.program import Program
 from gpulab.workbook.lockstep.threads import Grid
+from gpulab.workbook.measure.report import muted_stderr
 
 DEFAULT_BLOCK_DIM, MAX_BLOCK_DIM = 256, 1024  # on CUDA
 TAKEN = threading.RLock()  # patches must be undone in reverse order, so a second Python thread waits for the first

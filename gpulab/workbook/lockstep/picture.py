@@ -10,7 +10,7 @@ from matplotlib.patches import Patch, Rectangle
 
 from gpulab.workbook.lockstep.counts import MOST_MOMENTS, KernelRecord, Load
 from gpulab.workbook.lockstep.memory import SECTOR
-from gpulab.workbook.plots import COLORS, literal, set_caption
+from gpulab.workbook.show.plots import COLORS, literal, set_caption
 
 OTHER_LINES, UNUSED = "#999999", "#DDDDDD"
 

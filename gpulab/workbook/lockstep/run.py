@@ -7,9 +7,9 @@ from collections.abc import Iterator
 
 from matplotlib.figure import Figure
 
-from gpulab.workbook.display import ShownAsTable, Table
 from gpulab.workbook.lockstep.counts import Counts, KernelRecord, total_of
 from gpulab.workbook.lockstep.picture import draw_warp
+from gpulab.workbook.measure.report import ShownAsTable, Table
 
 CAPTION = "Counted in the PTX for sm_90, in warps of 32 threads. A count is not a time."
 COLUMNS = [

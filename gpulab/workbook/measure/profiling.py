@@ -13,8 +13,8 @@ from unittest import mock
 import torch
 from torch.profiler import ProfilerActivity, profile, record_function
 
-from gpulab.workbook.display import ShownAsTable, Table, format_seconds, muted_stderr
-from gpulab.workbook.machine import Device, hardware, synchronize
+from gpulab.workbook.measure.machine import Device, hardware, synchronize
+from gpulab.workbook.measure.report import ShownAsTable, Table, format_seconds, muted_stderr
 
 WAITS, COPIES, PYTHON, REST = "host waits", "copies", "Python and other libraries", "the rest"
 WAITING = r"cu(da)?(Stream|Device|Event|Ctx)Synchronize|aten::(item|_local_scalar_dense)$"

@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from tqdm import tqdm
 
-from gpulab.workbook.display import ShownAsTable, Table, format_bytes, format_seconds
-from gpulab.workbook.machine import Device, hardware, synchronize
-from gpulab.workbook.memory import is_out_of_memory, memory_cap, peak_memory
+from gpulab.workbook.measure.machine import Device, hardware, synchronize
+from gpulab.workbook.measure.memory import is_out_of_memory, memory_cap, peak_memory
+from gpulab.workbook.measure.report import ShownAsTable, Table, format_bytes, format_seconds
 
 # A function to time, or the reason why there is none on this machine.
 Contenders = Mapping[str, Callable[[], object] | str]

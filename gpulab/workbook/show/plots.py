@@ -11,10 +11,10 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
-from gpulab.workbook.display import note, notebook_shell
-from gpulab.workbook.profiling import COPIES, PYTHON, REST, WAITS, Breakdown, largest
-from gpulab.workbook.results import recorded
-from gpulab.workbook.timing import Timings
+from gpulab.workbook.measure.profiling import COPIES, PYTHON, REST, WAITS, Breakdown, largest
+from gpulab.workbook.measure.report import note, notebook_shell
+from gpulab.workbook.measure.results import recorded
+from gpulab.workbook.measure.timing import Timings
 
 # Okabe and Ito's colors, which the color-blind can tell apart.
 COLORS = ["#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#F0E442", "#444444"]

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from gpulab.workbook.files import FileName, read_file
+from gpulab.workbook.data.files import FileName, read_file
 
 # Corner pairs that make each kind of cell's edges. Higher-order cells list their corners first.
 CELL_EDGES = {

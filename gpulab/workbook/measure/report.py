@@ -3,10 +3,8 @@
 import abc
 import contextlib
 import html
-import inspect
 import os
 import sys
-import textwrap
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -51,16 +49,6 @@ class ShownAsTable(abc.ABC):
 
 def notebook_shell() -> Any:
     return sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
-
-
-def show_source(function: Any, first: str = "def ", last: str | None = None) -> None:
-    """Show a function of the package as it is now, from the line that holds `first` to the one that holds `last`."""
-    from IPython.display import Markdown, display
-
-    lines = inspect.getsource(getattr(function, "func", getattr(function, "fn", function))).splitlines()
-    start = next(number for number, line in enumerate(lines) if first in line)
-    stop = len(lines) if last is None else next(n for n in range(start, len(lines)) if last in lines[n]) + 1
-    display(Markdown("```python\n" + textwrap.dedent("\n".join(lines[start:stop])) + "\n```"))
 
 
 def note(text: str) -> None:

@@ -7,9 +7,9 @@ import os
 from pathlib import Path
 from typing import Any
 
-from gpulab.workbook.display import note
-from gpulab.workbook.files import FileName
-from gpulab.workbook.timing import Measurement, Timings
+from gpulab.workbook.data.files import FileName
+from gpulab.workbook.measure.report import note
+from gpulab.workbook.measure.timing import Measurement, Timings
 
 FORMAT, VERSION = "gpulab-benchmark", 1
 

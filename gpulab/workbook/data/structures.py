@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from gpulab.workbook.files import FileName, data_folder, read_file
+from gpulab.workbook.data.files import FileName, data_folder, read_file
 
 SOURCE = (
     "https://raw.githubusercontent.com/torchmd/torchmd-net/833c07708e7d507fc33bdcd835ed083a321cc651/benchmarks/systems/"

@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 import torch
 
-from gpulab.workbook.machine import Device
+from gpulab.workbook.measure.machine import Device
 
 
 def release_memory() -> None:

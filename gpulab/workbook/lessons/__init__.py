@@ -1,0 +1,1 @@
+"""What the lessons ask of a reader: exercises, and the baselines to beat."""

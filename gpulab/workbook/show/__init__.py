@@ -1,0 +1,1 @@
+"""Figures and source listings for a notebook."""
