@@ -1,89 +1,17 @@
 import collections
-import gzip
 import hashlib
 import http.server
 import threading
 
 import ase.data
-import meshio
-import numpy as np
 import pytest
 import torch
 
 from gpulab.cli import main
-from gpulab.workbook import read_mesh, read_points, read_structure
+from gpulab.workbook import read_structure
 from gpulab.workbook.data import structures
-from gpulab.workbook.data.geometry import ahmed_body, cylinder_mesh
 from tests.helpers import real_data
-
-CORNERS, FACES = (
-    np.array([[0, 0, 0], [0, 0, 1.5], [0, 1, 0], [2, 0, 0]]),
-    np.array([[0, 1, 2], [0, 1, 3], [0, 2, 3], [1, 2, 3]]),
-)
-SAVED_AS = {
-    "clean": lambda text: text,
-    "CRLF": lambda text: text.replace(b"\n", b"\r\n"),
-    "byte-order mark": lambda text: b"\xef\xbb\xbf" + text,
-    "UTF-16": lambda text: text.decode().encode("utf-16"),
-    "blank lines": lambda text: b"\n" + text + b"\n \n\n",
-    "gzipped": gzip.compress,
-}
-
-
-def awkward_copy(tmp_path, suffix, content, how):
-    path = tmp_path / f"Mödel one{suffix.upper()}{'.GZ' * (how == 'gzipped')}"
-    path.write_bytes(SAVED_AS[how](content))
-    return path
-
-
-def write_mesh(path, binary):
-    options = {"binary": binary} if path.suffix in (".stl", ".ply", ".vtu", ".msh") else {}
-    cells = [("tetra", [[0, 1, 2, 3]])] if path.suffix == ".su2" else [("triangle", FACES)]
-    meshio.write(path, meshio.Mesh(CORNERS, cells), file_format="gmsh22" if path.suffix == ".msh" else None, **options)
-    return path.read_bytes()
-
-
-@pytest.mark.parametrize("suffix", [".stl", ".obj", ".ply", ".vtu", ".msh", ".su2"])
-@pytest.mark.parametrize("how, binary", [*((how, False) for how in SAVED_AS), ("gzipped", True)])
-def test_meshes_as_people_save_them(tmp_path, suffix, how, binary):
-    path = awkward_copy(tmp_path, suffix, write_mesh(tmp_path / f"clean{suffix}", binary), how)
-    assert read_points(path).tolist() == CORNERS.tolist()
-    assert read_mesh(path).edge_index.shape == (2, 12)
-
-
-def test_npy_and_obj_with_normals_and_colors(tmp_path):
-    np.save(tmp_path / "flat.npy", CORNERS[:, :2])
-    assert read_points(tmp_path / "flat.npy").tolist() == (CORNERS * [1, 1, 0]).tolist()
-    (tmp_path / "a.obj").write_text("v 0 0 0 1 1 1\nv 1 0 0 1 1 1\nv 0 1 2 1 1 1\nvn 0 0 1\nf 1//1 -2//1 -1//1\n")
-    assert read_mesh(tmp_path / "a.obj").edge_index.shape == (2, 6)
-    assert read_points(tmp_path / "a.obj").tolist() == [[0, 0, 0], [1, 0, 0], [0, 1, 2]]
-
-
-@pytest.mark.parametrize(
-    "suffix", [".stl", ".obj", ".ply", ".vtu", ".msh", ".su2", ".npy", ".step", ".pdb", ".cif", ".xyz"]
-)
-@pytest.mark.parametrize("content", [b"", b"hello\nworld\n", b"ply\nformat ascii 1.0\n", b"\x1f\x8b cut", None])
-def test_an_unreadable_file_is_named(tmp_path, suffix, content):
-    path = tmp_path / f"broken{suffix}"
-    if content is not None:
-        path.write_bytes(content)
-    with pytest.raises((ValueError, FileNotFoundError), match=rf"Cannot read .*broken\{suffix}: \w+"):
-        (read_structure if suffix in (".pdb", ".cif", ".xyz") else read_points)(path)
-
-
-def test_generated_geometry():
-    body = ahmed_body(50_000)
-    torch.testing.assert_close(body.amax(0) - body.amin(0), torch.tensor([1.044, 0.389, 0.288]))
-    assert body[body[:, 0] > 1.0439, 2].max() == pytest.approx(0.05 + 0.288 - 0.222 * np.sin(np.radians(25)), abs=1e-3)
-    points, edge_index = cylinder_mesh(10_000)
-    assert 5.9 < edge_index.shape[1] / len(points) <= 6 and abs(len(points) - 10_000) < 60
-
-
-@pytest.mark.parametrize("name, points", [("cfd/mesh_NACA0012_inv.su2", 5233), ("cfd/inc-cylinder.msh", 7345)])
-def test_real_meshes(name, points):
-    assert len(read_points(real_data(name))) == points
-    mesh = read_mesh(real_data(name))
-    assert mesh.points.shape[1] == 2 and mesh.edge_index[1].bincount().min() >= 2
+from tests.workbook.saved_as import SAVED_AS, awkward_copy
 
 
 def formula(structure):
@@ -188,14 +116,14 @@ def test_fetch_keeps_only_whole_files(tmp_path, monkeypatch, capsys, fault):
     assert list(structures.benchmark_molecules()) == ["X"]
 
 
-@pytest.mark.parametrize("suffix", [".ply", ".stl", ".vtu"])
-def test_no_part_of_a_mesh_is_lost_silently(tmp_path, suffix):
-    path = tmp_path / f"part{suffix}"
-    whole = write_mesh(path, binary=False)
-    piece = whole[whole.find(b"<Piece") : whole.find(b"</UnstructuredGrid")]
-    path.write_bytes({".ply": whole[:-9], ".stl": whole + whole[:200], ".vtu": whole.replace(piece, 2 * piece)}[suffix])
-    with pytest.raises(ValueError, match="cut short|endsolid|several pieces"):
-        read_mesh(path)
+@pytest.mark.parametrize("suffix", [".pdb", ".cif", ".xyz"])
+@pytest.mark.parametrize("content", [b"", b"hello\nworld\n", b"ply\nformat ascii 1.0\n", b"\x1f\x8b cut", None])
+def test_an_unreadable_file_is_named(tmp_path, suffix, content):
+    path = tmp_path / f"broken{suffix}"
+    if content is not None:
+        path.write_bytes(content)
+    with pytest.raises((ValueError, FileNotFoundError), match=rf"Cannot read .*broken\{suffix}: \w+"):
+        read_structure(path)
 
 
 @pytest.mark.parametrize("text", ["99999999999\n\nC 0 0 1\n", "1\nProperties=species:S:1:coords:R:3\nC 0 0 1\n"])
