@@ -1,6 +1,6 @@
 """The lessons' tools: timing, profiling, checks and plots. They work on any torch code."""
 
-from gpulab.workbook.data.geometry import read_mesh, read_points
+from gpulab.workbook.data.meshes import read_fields, read_mesh, read_points
 from gpulab.workbook.data.structures import read_structure
 from gpulab.workbook.lockstep.kernels import run_kernel
 from gpulab.workbook.lockstep.run import lockstep
@@ -39,6 +39,7 @@ __all__ = [
     "plot_bars",
     "plot_breakdowns",
     "plot_relative",
+    "read_fields",
     "read_mesh",
     "read_points",
     "read_structure",

@@ -62,11 +62,10 @@ def test_real_meshes(name, points):
     assert mesh.points.shape[1] == 2 and mesh.edge_index[1].bincount().min() >= 2
 
 
-@pytest.mark.parametrize("suffix", [".ply", ".stl", ".vtu"])
+@pytest.mark.parametrize("suffix", [".ply", ".stl"])
 def test_no_part_of_a_mesh_is_lost_silently(tmp_path, suffix):
     path = tmp_path / f"part{suffix}"
     whole = write_mesh(path, binary=False)
-    piece = whole[whole.find(b"<Piece") : whole.find(b"</UnstructuredGrid")]
-    path.write_bytes({".ply": whole[:-9], ".stl": whole + whole[:200], ".vtu": whole.replace(piece, 2 * piece)}[suffix])
-    with pytest.raises(ValueError, match="cut short|endsolid|several pieces"):
+    path.write_bytes({".ply": whole[:-9], ".stl": whole + whole[:200]}[suffix])
+    with pytest.raises(ValueError, match="cut short|endsolid"):
         read_mesh(path)

@@ -2,11 +2,12 @@
 
 import contextlib
 import gzip
-import io
 import os
 import re
+import shutil
 import tempfile
-from collections.abc import Callable, Mapping
+import zlib
+from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
 from typing import TypeVar
 
@@ -23,48 +24,88 @@ def data_folder() -> Path:
     return Path(folder).expanduser()
 
 
-def clean_text(content: bytes, keep_blank_lines: bool) -> bytes:
-    """Text as UTF-8 with plain line ends. Binary content is returned as it is."""
-    if content.startswith((b"\xff\xfe", b"\xfe\xff")):
-        with contextlib.suppress(UnicodeError):
-            content = content.decode("utf-16").encode()
-    if b"\0" in content or b"\nformat binary" in content[:50] or b'encoding="raw"' in content:
-        return content
-    text = content.removeprefix(b"\xef\xbb\xbf").decode(errors="replace")
-    text = re.sub(r"[ \t]+$", "", text.replace("\r\n", "\n").replace("\r", "\n"), flags=re.MULTILINE).strip("\n")
-    return (text if keep_blank_lines else re.sub(r"\n\n+", "\n", text)).encode() + b"\n"
+def decode(content: bytes) -> str:
+    """Text with plain line ends. It is UTF-8 unless a byte-order mark says UTF-16, and a stray byte is replaced."""
+    import webencodings
+
+    text, _ = webencodings.decode(content, "utf-8", errors="replace")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
-def read_file(name: FileName, readers: Mapping[str, Callable[[Path], Loaded]]) -> Loaded:
-    """Hand a clean copy to the reader for its extension. Any failure names the file and the cause."""
+@contextlib.contextmanager
+def temporary_copy(content: bytes, suffix: str) -> Iterator[Path]:
+    """For the libraries that read only from a file."""
+    with tempfile.TemporaryDirectory() as folder:
+        copy = Path(folder, "input" + suffix)
+        copy.write_bytes(content)
+        yield copy
+
+
+@contextlib.contextmanager
+def unzipped(path: Path, suffix: str) -> Iterator[Path]:
+    """The file itself, or a copy of what it holds if it is gzipped. Browsers unzip a file and keep its name."""
+    with path.open("rb") as file:
+        start = file.read(2)
+    if start != b"\x1f\x8b":
+        yield path
+        return
+    with temporary_copy(b"", suffix) as copy:
+        try:
+            with gzip.open(path) as source, copy.open("wb") as target:
+                shutil.copyfileobj(source, target)
+        except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+            raise ValueError(f"its gzip stream is damaged or cut short: {error}") from error
+        yield copy
+
+
+def format_of(path: Path, formats: Collection[str]) -> str:
+    """A format is an extension, such as `.xyz`, or else a word in the name, such as `POSCAR`."""
+    name = path.name.lower().removesuffix(".gz")
+    extensions = [key for key in formats if key.startswith(".")]
+    words = [key for key in formats if not key.startswith(".")]
+    matches = [key for key in extensions if name.endswith(key)] + [key for key in words if key.lower() in name]
+    if not matches:
+        or_words = f", or contain {' or '.join(words)}" if words else ""
+        raise ValueError(f"the name must end in one of {', '.join(extensions)}, with or without .gz{or_words}")
+    return matches[0]
+
+
+def cause_of(error: BaseException, kind: str) -> str:
+    """Our own refusals are plain ValueErrors. A library's error may have any type, and no message."""
+    message = re.sub(r"\S*input\.\w+:", "line ", str(error))  # the copy's name would only confuse
+    if type(error) is ValueError and message:
+        return message
+    if isinstance(error, OSError) and error.strerror:
+        return error.strerror
+    detail = f"{type(error).__name__}: {message}" if message else type(error).__name__
+    return f"not a valid {kind} file ({detail})"
+
+
+def read_file(name: FileName, readers: Mapping[str, Callable[[Path], Loaded]], binary: Collection[str] = ()) -> Loaded:
+    """Call the reader for the file's format. Any failure names the file and the cause.
+
+    A reader gets a copy in plain UTF-8, named `input` and its key, with every line kept but the blank ones at the end.
+    One whose key is in `binary` gets the bytes as they were saved, often in the user's own file: it must not write.
+    """
     path = Path(name).expanduser()
-    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
-    chatter = io.StringIO()
+    if not path.exists():
+        raise FileNotFoundError(f"Cannot read {path}: there is no such file in {path.parent.resolve()}")
+    kind = "mesh or structure"
     try:
-        content = path.read_bytes()
-        if suffix not in readers:
-            raise ValueError(f"the name must end in one of {', '.join(readers)}, with or without .gz")
-        if content.startswith(b"\x1f\x8b"):
-            content = gzip.decompress(content)
-        if not content.strip():
+        if path.is_dir():
+            raise ValueError("it is a folder")
+        kind = format_of(path, readers)
+        with unzipped(path, kind) as saved:
+            if saved.stat().st_size == 0:
+                raise ValueError("the file is empty")
+            if kind in binary:
+                return readers[kind](saved)
+            text = decode(saved.read_bytes()).rstrip()
+        if not text:
             raise ValueError("the file is empty")
-        with (
-            tempfile.TemporaryDirectory() as folder,
-            contextlib.redirect_stdout(chatter),
-            contextlib.redirect_stderr(chatter),
-        ):
-            copy = Path(folder, "input" + suffix)
-            copy.write_bytes(clean_text(content, keep_blank_lines=suffix.endswith("xyz")))
-            loaded = readers[suffix](copy)
-        if re.search("(?i)skip|cannot", chatter.getvalue()):  # meshio only prints when it drops cells
-            raise ValueError(" ".join(chatter.getvalue().split()))
-        return loaded
-    except OSError as error:
-        kind = FileNotFoundError if isinstance(error, FileNotFoundError) else ValueError
-        raise kind(f"Cannot read {path}: {error.strerror or error}") from error
-    except (Exception, SystemExit) as error:  # the readers raise all sorts, and some exit
-        cause = (
-            str(error) if type(error) is ValueError else f"not a valid {suffix} file ({type(error).__name__}: {error})"
-        )
-        cause = re.sub(r"\S*input\.\w+:", "line ", cause)  # the copy's name would only confuse
-        raise ValueError(f"Cannot read {path}: {cause}") from error
+        with temporary_copy(text.encode() + b"\n", kind) as copy:
+            return readers[kind](copy)
+    except (ImportError, MemoryError):  # no fault of the file
+        raise
+    except (Exception, SystemExit) as error:  # the libraries raise all sorts, and some exit
+        raise ValueError(f"Cannot read {path}: {cause_of(error, kind)}") from error

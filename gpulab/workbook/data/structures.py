@@ -117,6 +117,7 @@ def load_mmcif(path: Path) -> Any:
 def load_xyz(path: Path) -> Any:
     import ase.io
 
+    path.write_text(path.read_text().lstrip())
     count, comment, *rest = path.read_text().splitlines()
     if int(count) > len(rest):
         raise ValueError(

@@ -1,0 +1,29 @@
+"""STL, through trimesh. meshio misreads some."""
+
+import io
+from pathlib import Path
+
+import numpy as np
+
+from gpulab.workbook.data.cells import Block, Contents
+from gpulab.workbook.data.files import decode
+
+
+def load_stl(path: Path) -> Contents:
+    import trimesh
+
+    content = path.read_bytes()
+    promised = 84 + 50 * int.from_bytes(content[80:84], "little")  # only its length marks a binary STL
+    if len(content) != promised:
+        text = decode(content).strip()
+        if "\0" in text:
+            raise ValueError(f"its binary header promises {promised:,} bytes, and it has {len(content):,}")
+        if not text.rpartition("\n")[2].strip().lower().startswith("endsolid"):  # trimesh would drop the last solid
+            raise ValueError("it does not end in 'endsolid'")
+        content = text.encode()
+    loaded = trimesh.exchange.stl.load_stl(io.BytesIO(content))
+    solids = loaded["geometry"].values() if "geometry" in loaded else [loaded]
+    corners = np.concatenate([np.empty((0, 3)), *(solid["vertices"] for solid in solids)])
+    points, merged = np.unique(corners, axis=0, return_inverse=True)  # it repeats each corner for every triangle
+    triangles = merged.reshape(-1, 3)
+    return Contents(points, [Block("triangle", triangles, np.arange(len(triangles)))])

@@ -1,0 +1,134 @@
+"""The reader's own points, meshes and fields."""
+
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from gpulab.workbook.data.cells import Contents, average_to_points, edges_of
+from gpulab.workbook.data.files import FileName, Loaded, read_file
+from gpulab.workbook.data.formats.msh import load_msh
+from gpulab.workbook.data.formats.obj import load_obj
+from gpulab.workbook.data.formats.ply import load_ply
+from gpulab.workbook.data.formats.stl import load_stl
+from gpulab.workbook.data.formats.su2 import load_su2
+from gpulab.workbook.data.formats.vtk import load_legacy_vtk, load_vtp
+from gpulab.workbook.data.formats.vtu import load_vtu
+
+Loader = Callable[[Path], Contents]
+MESH_LOADERS: dict[str, Loader] = {
+    ".stl": load_stl,
+    ".obj": load_obj,
+    ".ply": load_ply,
+    ".vtu": load_vtu,
+    ".vtp": load_vtp,
+    ".vtk": load_legacy_vtk,
+    ".msh": load_msh,
+    ".su2": load_su2,
+}
+
+
+class Mesh(NamedTuple):
+    points: torch.Tensor  # (N, 2) or (N, 3)
+    edge_index: torch.Tensor  # (2, E), both directions
+
+
+def load_npy(path: Path) -> Contents:
+    with path.open("rb") as file:
+        return Contents(np.lib.format.read_array(file, allow_pickle=False))
+
+
+def checked(contents: Contents) -> Contents:
+    """The contents with finite `(N, 3)` points in float64."""
+    points = contents.points
+    if points.size == 0:
+        raise ValueError("it holds no points")
+    if points.ndim != 2 or points.shape[1] not in (2, 3) or points.dtype.kind not in "fiu":
+        raise ValueError(f"expected real numbers of shape (N, 2) or (N, 3), found {points.dtype} {points.shape}")
+    if not np.isfinite(points).all():
+        raise ValueError(f"point {np.isfinite(points).all(1).argmin()} is not finite")
+    contents.points = np.pad(points.astype(np.float64), ((0, 0), (0, 3 - points.shape[1])))
+    return contents
+
+
+def read_contents(
+    name: FileName, use: Callable[[Contents], Loaded], loaders: Mapping[str, Loader] = MESH_LOADERS
+) -> Loaded:
+    """Call `use` on what the file holds, so that its refusals name the file too."""
+
+    def reader(load: Loader) -> Callable[[Path], Loaded]:
+        return lambda path: use(checked(load(path)))
+
+    return read_file(name, {suffix: reader(load) for suffix, load in loaders.items()}, binary=loaders)
+
+
+def graph_of(contents: Contents) -> tuple[np.ndarray, torch.Tensor]:
+    """Which of the file's points lie on an edge, and the edges between them, renumbered."""
+    if contents.cell_fault:
+        raise ValueError(contents.cell_fault)
+    edges = edges_of(contents.blocks, len(contents.points)).numpy()
+    if edges.size == 0:
+        raise ValueError("it holds points but no cells")
+    on_edge = np.bincount(edges[1], minlength=len(contents.points)) > 0
+    new_index = on_edge.cumsum() - 1
+    return np.flatnonzero(on_edge), torch.from_numpy(new_index[edges])
+
+
+def field_at_points(contents: Contents, name: str) -> np.ndarray:
+    """A field with a row for each of the file's points. Point data comes before cell data of the same name."""
+    if name in contents.point_data:
+        values = contents.point_data[name]
+        return values.reshape(len(values), -1)
+    if name in contents.cell_data:
+        values = contents.cell_data[name]
+        return average_to_points(values.reshape(len(values), -1), contents.blocks, len(contents.points))
+    if name in contents.field_faults:
+        raise ValueError(f"its field {name!r} {contents.field_faults[name]}")
+    present = ", ".join(map(repr, contents.point_data | contents.cell_data)) or "none"
+    raise ValueError(f"it has no field {name!r}. Its fields: {present}")
+
+
+def read_mesh_and_fields(
+    file: FileName, names: str | Iterable[str], dtype: torch.dtype = torch.float32
+) -> tuple[Mesh, dict[str, torch.Tensor]]:
+    """`read_mesh` and `read_fields` from one reading of the file."""
+    wanted = [names] if isinstance(names, str) else list(names)
+
+    def use(contents: Contents) -> tuple[Mesh, dict[str, torch.Tensor]]:
+        kept, edge_index = graph_of(contents)
+        points = contents.points[kept]
+        flat = np.ptp(points[:, 2]) == 0
+        mesh = Mesh(torch.from_numpy(points[:, :2] if flat else points).to(dtype), edge_index)
+        fields = {}
+        for name in wanted:
+            values = field_at_points(contents, name)[kept]
+            exact = torch.from_numpy(values.astype(np.float64 if values.dtype.kind == "f" else np.int64))
+            fields[name] = exact.to(dtype)
+            if not dtype.is_floating_point and (fields[name].to(exact.dtype) != exact).any():
+                raise ValueError(f"its field {name!r} has values that {dtype} cannot hold")
+        return mesh, fields
+
+    return read_contents(file, use)
+
+
+def read_points(name: FileName, dtype: torch.dtype = torch.float32) -> torch.Tensor:
+    """All the `(N, 3)` points of a mesh file or an NPY file. Flat ones get z = 0."""
+    points = read_contents(name, lambda contents: contents.points, MESH_LOADERS | {".npy": load_npy})
+    return torch.from_numpy(points).to(dtype)
+
+
+def read_mesh(name: FileName, dtype: torch.dtype = torch.float32) -> Mesh:
+    """The corners and edges of the cells of an STL, OBJ, PLY, VTU, VTP, VTK, MSH or SU2 file. Flat meshes get two
+    coordinates. Points on no edge, such as the mid-side nodes of curved cells, are not part of the graph.
+    PLY's polygons come as triangles."""
+    return read_mesh_and_fields(name, [], dtype)[0]
+
+
+def read_fields(
+    file: FileName, names: str | Iterable[str], dtype: torch.dtype = torch.float32
+) -> dict[str, torch.Tensor]:
+    """The named fields as `(N, C)` tensors, row for row with `read_mesh(file).points`. Cell data is averaged to
+    the points."""
+    return read_mesh_and_fields(file, names, dtype)[1]
