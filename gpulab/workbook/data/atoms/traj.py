@@ -1,0 +1,20 @@
+"""ASE's own trajectories, which hold arrays and JSON."""
+
+from pathlib import Path
+
+from ase import Atoms
+
+from gpulab.workbook.data.atoms.frames import first_frame
+
+
+def load_traj(path: Path) -> Atoms:
+    with path.open("rb") as file:
+        signature = file.read(24)
+    if signature.startswith(b"PickleTrajectory"):
+        raise ValueError("it is in ASE's old pickle format, which can run code when it is read")
+    if not signature[8:].startswith(b"ASE-Trajectory"):
+        raise ValueError("it is not an ASE trajectory, though other programs also use the name .traj")
+    try:
+        return first_frame(path, "traj")
+    except (StopIteration, IndexError):
+        raise ValueError("it holds no frames") from None

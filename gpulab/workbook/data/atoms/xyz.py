@@ -1,0 +1,95 @@
+"""XYZ files: plain, extended, and as QM9 and Tinker write them."""
+
+import re
+from pathlib import Path
+
+from ase import Atoms
+from ase.data import atomic_numbers, chemical_symbols
+
+from gpulab.workbook.data.atoms.elements import elements
+from gpulab.workbook.data.atoms.frames import first_frame
+from gpulab.workbook.data.atoms.sites import VIRTUAL, Site, without_virtual_sites
+
+NUMBER = r"[-+]?\.?\d\S*"
+ATOM = re.compile(rf"\s*\w+(\s+{NUMBER}){{3}}")
+TINKER_ATOM = re.compile(rf"\s*\d+\s+[A-Za-z]\S*(\s+{NUMBER}){{3}}\s+\d+")
+TINKER_BOX = re.compile(rf"\s*{NUMBER}(\s+{NUMBER}){{5}}")
+
+
+def first_rows(lines: list[str], count: int) -> list[str]:
+    if count > len(lines):
+        raise ValueError(f"it is cut short: its first line promises {count:,} atoms, and {len(lines):,} lines follow")
+    return lines[:count]
+
+
+def is_tinker(lines: list[str]) -> bool:
+    """Tinker has no comment line but perhaps a box, and numbers its atoms."""
+    start = 1 if lines and TINKER_BOX.fullmatch(lines[0]) else 0
+    rows = lines[start : start + 2]
+    return bool(rows) and all(TINKER_ATOM.match(row) for row in rows)
+
+
+def parse_tinker(lines: list[str], count: int) -> Atoms:
+    box = [float(word) for word in lines[0].split()] if TINKER_BOX.fullmatch(lines[0]) else None
+    sites = []
+    for row in first_rows(lines[1:] if box else lines, count):
+        if not TINKER_ATOM.match(row):
+            raise ValueError(f"in Tinker's layout, an atom has a number, a name, three coordinates and a type: {row!r}")
+        _, name, *position = row.split()[:5]
+        sites.append(Site(name, [float(word) for word in position]))
+    sites = without_virtual_sites(sites)
+    return Atoms(elements(sites), [site.position for site in sites], cell=box, pbc=box is not None)
+
+
+def symbol_of(word: str) -> str:
+    """From a symbol, an atomic number or a label such as C12. X stands for a site that is no atom."""
+    if word.isdecimal() and int(word) < len(chemical_symbols):
+        return chemical_symbols[int(word)]
+    if word in ("D", "T"):
+        return "H"
+    for symbol in (word.capitalize(), word.rstrip("0123456789")):
+        if symbol in atomic_numbers:
+            return symbol
+    if VIRTUAL.fullmatch(word.upper()):
+        return "X"
+    raise ValueError(f"{word!r} is neither an element's symbol nor an atomic number")
+
+
+def plain_row(row: str) -> str:
+    """With a symbol, and with e for the exponents of Mathematica (3.1*^-6) and Fortran (3.1D-6)."""
+    words = row.split()
+    if len(words) < 4:
+        raise ValueError(f"an atom's line needs an element and three coordinates: {row!r}")
+    position = [re.sub(r"(?<=[\d.])(\*\^|[Dd])(?=[-+]?\d+$)", "e", word) for word in words[1:4]]
+    return " ".join([symbol_of(words[0]), *position, *words[4:]])
+
+
+def parse_xyz(comment: str, lines: list[str], count: int) -> Atoms:
+    if len(lines) == count - 1 and ATOM.match(comment):
+        raise ValueError("it lacks the comment line that must follow the number of atoms")
+    rows = first_rows(lines, count)
+    lattice_rows = [line for line in lines[count : count + 3] if line.lstrip().startswith("VEC")]
+    if len(lines) > count and not lattice_rows and ATOM.match(lines[count]):
+        raise ValueError(f"it has more atoms than the {count:,} that its first line promises")
+    if comment.startswith("Atoms. Timestep") and all(row.split()[0].isdecimal() for row in rows):
+        raise ValueError("LAMMPS wrote its atom types in place of elements: name them with `dump_modify element`")
+
+    # ASE ignores these keys unless they are capitalized, and GPUMD's are not.
+    comment = re.sub(r'(?i)\b(lattice(?=\s*=\s*")|properties(?=\s*=\S+:))', lambda key: key[0].capitalize(), comment)
+    columns = re.search(r'Properties\s*=\s*"?(\S+)', comment)
+    if columns and not re.search(r"(^|:)pos(itions)?:R:3", columns[1]):  # ASE would put them all at 0
+        raise ValueError("its Properties name no pos:R:3 column")
+    if not columns or (columns[1].startswith("species:S:1:pos") and ":Z:" not in columns[1]):
+        rows = [plain_row(row) for row in rows]
+    if not columns and not re.search(r"Lattice\s*=", comment):
+        comment = ""  # free text, which ASE would try to parse
+    return first_frame([str(count), comment, *rows, *lattice_rows], "extxyz")
+
+
+def load_xyz(path: Path) -> Atoms:
+    header, *lines = path.read_text(encoding="utf-8").strip().split("\n")
+    if not (count := re.match(r"\d+(?!\S)", header)):
+        raise ValueError(f"its first line must give the number of atoms, but is {header[:80]!r}")
+    if is_tinker(lines):
+        return parse_tinker(lines, int(count[0]))
+    return parse_xyz(lines[0] if lines else "", lines[1:], int(count[0]))
