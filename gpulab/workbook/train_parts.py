@@ -1,128 +1,191 @@
-"""Train MeshGraphNet on one mesh, a part for each rank, and resume from the last checkpoint.
+"""Train MeshGraphNet, with a part of each mesh for each rank. `--help` and docs/training.md explain the flags.
 
+python -m gpulab.workbook.train_parts --checkpoint run.pt --mesh a.vtu b.vtu c.vtu --targets p U
 torchrun --standalone --nproc-per-node 2 -m gpulab.workbook.train_parts --checkpoint run.pt
 """
 
 import argparse
+import contextlib
 import datetime
+import math
 import os
+import sys
+import tempfile
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 from gpulab.models import MeshGraphNet
-from gpulab.workbook.data.flow import around_unit_cylinder, cylinder_flow
-from gpulab.workbook.data.geometry import cylinder_mesh, read_mesh
-from gpulab.workbook.data.partition import assign_owners, with_halo
 from gpulab.workbook.measure.machine import pick_device
-
-FORMAT, VERSION = "gpulab-checkpoint", 1
-
-
-def save_checkpoint(path: Path, state: dict[str, Any]) -> None:
-    """Write beside it, then rename: a job that dies halfway leaves the last checkpoint whole."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(path.name + ".draft")
-    with draft.open("wb") as file:
-        torch.save({"format": FORMAT, "version": VERSION, **state}, file)
-        file.flush()
-        os.fsync(file.fileno())
-    draft.replace(path)
+from gpulab.workbook.training.checkpoints import State, load_checkpoint, save_checkpoint
+from gpulab.workbook.training.flags import LEARNING_RATE, check_flags, make_parser
+from gpulab.workbook.training.prediction import describe_error, write_prediction
+from gpulab.workbook.training.problem import Problem, Test, built_in_problem, own_problem
 
 
-def load_checkpoint(path: Path, settings: dict[str, Any]) -> dict[str, Any]:
+def refuse(cause: object) -> SystemExit:
+    return SystemExit(f"train_parts: error: {cause}")
+
+
+def from_every_rank(value: object) -> list[object]:
+    values: list[object] = [None] * dist.get_world_size()
+    dist.all_gather_object(values, value)
+    return values
+
+
+@contextlib.contextmanager
+def failing_together() -> Iterator[None]:
+    """Bad input on any rank ends all of them with its cause. Otherwise the others would wait for that rank."""
+    my_cause = None
     try:
-        state = torch.load(path, map_location="cpu", weights_only=True)
-    except Exception as error:
-        raise ValueError(f"{path} is damaged ({type(error).__name__}). Move it away to start afresh.") from error
-    if not isinstance(state, dict) or state.get("format") != FORMAT:
-        raise ValueError(f"{path} is not a checkpoint of this script")
-    if state["version"] > VERSION:
-        raise ValueError(f"{path} has format version {state['version']}, and this gpulab reads up to {VERSION}")
-    if state["settings"] != settings:
-        raise ValueError(f"{path} was trained with {state['settings']}, not {settings}")
-    return state
+        yield
+    except (ValueError, OSError, ImportError) as error:
+        my_cause = str(error)
+    for cause in from_every_rank(my_cause):
+        if cause is not None:
+            raise refuse(cause)
+
+
+def check_writable(path: Path) -> None:
+    """Find out now, and not after the training."""
+    if path.is_dir():
+        raise ValueError(f"Cannot write {path}: it is a folder")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=path.parent).close()
+    except OSError as error:
+        raise ValueError(f"Cannot write in {path.parent}: {error.strerror}") from error
+
+
+def check_same_data(problem: Problem) -> None:
+    """Each machine reads its own copy of the files, and one may be stale."""
+    mine = [mesh["fingerprint"] for mesh in problem.meshes]
+    if problem.test:
+        mine.append(problem.test.simulation.fingerprint())
+    everyones = from_every_rank(mine)
+    for rank, theirs in enumerate(everyones):
+        if theirs != everyones[0]:
+            raise refuse(f"rank {rank} read other data than rank 0. Every machine needs the same files.")
+
+
+def prepare(options: argparse.Namespace, settings: dict[str, object]) -> tuple[Problem, State | None]:
+    """This rank's parts of the meshes, and the checkpoint if there is one."""
+    rank, ranks = dist.get_rank(), dist.get_world_size()
+    found: list[State | None] = [None]
+    with failing_together():
+        check_flags(options, ranks)
+        if rank == 0:  # only it touches the checkpoint, so the machines need no shared disk
+            state = found[0] = load_checkpoint(options.checkpoint, settings) if options.checkpoint.exists() else None
+            if not state or len(state["losses"]) < options.steps:
+                check_writable(options.checkpoint)
+            if options.prediction:
+                check_writable(options.prediction)
+    dist.broadcast_object_list(found)
+    state = found[0]
+    with failing_together():
+        problem = (own_problem if options.targets else built_in_problem)(options, state, rank, ranks)
+    check_same_data(problem)
+    if rank == 0:
+        resuming = [f"Resuming after step {len(state['losses'])}, of --steps {options.steps}."] if state else []
+        print(*problem.notices, *resuming, sep="\n", file=sys.stderr, flush=True)
+    return problem, state
 
 
 def train(options: argparse.Namespace, device: torch.device) -> None:
     rank, ranks = dist.get_rank(), dist.get_world_size()
-    shares = options.shares or [1.0] * ranks
-    if len(shares) != ranks:
-        raise ValueError(f"--shares needs a number for each of the {ranks} ranks, got {len(shares)}")
-    mesh = (
-        around_unit_cylinder(read_mesh(options.mesh, torch.float64)) if options.mesh else cylinder_mesh(options.nodes)
-    )
-    flow = cylinder_flow(mesh)
-    part = with_halo(mesh.edge_index, assign_owners(mesh.points, shares) == rank, options.layers)
-    inputs = [tensor.to(device) for tensor in (flow.nodes[part.nodes], flow.edges[part.edges], part.edge_index)]
-    target, owned = flow.target[part.nodes].to(device), part.owned.to(device)
+    settings = {name: getattr(options, name) for name in ("targets", "inputs", "hidden", "layers")}
+    problem, state = prepare(options, settings)
+    statistics = problem.test.statistics.to_dict() if problem.test else None
+    record = {"settings": settings | {"nodes": problem.nodes()}, "meshes": problem.meshes, "statistics": statistics}
 
     torch.manual_seed(0)
-    model = MeshGraphNet(6, 3, 3, hidden=options.hidden, layers=options.layers, low_memory=options.low_memory).to(
-        device
-    )
-    optimizer = torch.optim.Adam(model.parameters(), lr=1e-3)
-    settings = {"nodes": len(mesh.points), "hidden": options.hidden, "layers": options.layers}
+    example = problem.shares[0].flow
+    widths = example.nodes.shape[1], example.edges.shape[1], example.target.shape[1]
+    model = MeshGraphNet(*widths, hidden=options.hidden, layers=options.layers, low_memory=options.low_memory)
+    optimizer = torch.optim.Adam(model.to(device).parameters(), lr=LEARNING_RATE)
     losses: list[float] = []
-    # Only rank 0 touches the file, so the machines need no shared disk.
-    found = [load_checkpoint(options.checkpoint, settings) if rank == 0 and options.checkpoint.exists() else None]
-    dist.broadcast_object_list(found)
-    if state := found[0]:
+    if state:
         model.load_state_dict(state["model"])
         optimizer.load_state_dict(state["optimizer"])
         losses = state["losses"]
+    if options.learning_rate:
+        optimizer.param_groups[0]["lr"] = options.learning_rate
+    # Several meshes wait on the host, and visit the device one at a time. A single one may stay there.
+    shares = problem.shares if len(problem.shares) > 1 else [problem.shares[0].to(device)]
     parallel = DistributedDataParallel(model)
 
     for step in range(len(losses) + 1, options.steps + 1):
+        flow, owned, is_mine = shares[(step - 1) % len(shares)].to(device)
         optimizer.zero_grad()
+        errors = (parallel(flow.nodes, flow.edges, flow.edge_index) - flow.target).square().mean(1)
         # Halo nodes belong to another rank's loss, and dividing by the whole mesh keeps unequal parts fair.
-        loss = ((parallel(*inputs) - target).square() * owned[:, None]).sum() / flow.target.numel()
+        loss = (errors * owned).sum() / len(is_mine)
         (loss * ranks).backward()  # DistributedDataParallel averages gradients, and we want their sum
         optimizer.step()
         dist.all_reduce(loss := loss.detach())
         losses.append(loss.item())
+        if not math.isfinite(losses[-1]):
+            raise refuse(f"the loss is {losses[-1]} at step {step}. Try a lower --learning-rate.")
         if rank == 0 and (step % options.save_every == 0 or step == options.steps):
             gradients = {name: parameter.grad for name, parameter in model.named_parameters()}
             progress = {"model": model.state_dict(), "optimizer": optimizer.state_dict(), "gradients": gradients}
-            save_checkpoint(options.checkpoint, {"settings": settings, "losses": losses, **progress})
+            save_checkpoint(options.checkpoint, {**record, "losses": losses, **progress})
             print(f"step {step}: loss {losses[-1]:.6f}", flush=True)
 
+    dist.barrier()  # the last checkpoint is written
+    if problem.test:
+        output = predict_in_parts(model, problem.test, device)
+        if rank == 0:
+            report(problem.test, output, options.prediction)
 
-def positive_integer(text: str) -> int:
-    if int(text) < 1:
-        raise ValueError(text)
-    return int(text)
+
+@torch.no_grad()
+def predict_in_parts(model: MeshGraphNet, test: Test, device: torch.device) -> torch.Tensor:
+    """Each rank fills in the rows of its own nodes, so the sum over the ranks is the whole mesh's output."""
+    flow, owned, is_mine = test.share.to(device)
+    output = torch.zeros(len(is_mine), flow.target.shape[1], device=device)
+    output[is_mine.to(device)] = model(flow.nodes, flow.edges, flow.edge_index)[owned]
+    dist.all_reduce(output)
+    return output.cpu()
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--checkpoint", type=Path, required=True, help="written as it goes; resumed from if it exists")
-    parser.add_argument("--mesh", help="a mesh file, instead of a generated one of --nodes nodes")
-    for flag, default in {"nodes": 4000, "hidden": 32, "layers": 4, "steps": 100, "save-every": 10}.items():
-        parser.add_argument(f"--{flag}", type=positive_integer, default=default, help=f"default: {default}")
-    parser.add_argument("--shares", type=float, nargs="+", help="each rank's share of the nodes; default: equal")
-    parser.add_argument("--low-memory", action="store_true")
-    parser.add_argument("--device", choices=["cpu", "cuda"], help="default: CUDA when present")
-    parser.add_argument("--timeout", type=positive_integer, default=120, help="seconds to wait for a silent rank")
-    options = parser.parse_args()
-    if "LOCAL_RANK" not in os.environ:
-        parser.error("start it with torchrun: see --help")
+def report(test: Test, output: torch.Tensor, prediction_file: Path | None) -> None:
+    predicted = test.statistics.restore(output)
+    print(f"Error on the {test.label} {test.simulation.file}:")
+    for name, values in predicted.items():
+        print(" ", describe_error(name, values, test.simulation.fields[name]), flush=True)
+    if prediction_file:
+        write_prediction(prediction_file, test.simulation, predicted)
+        print(f"Wrote {prediction_file}", flush=True)
+
+
+def join_ranks(options: argparse.Namespace) -> torch.device:
+    """Choose this rank's device, and meet the other ranks. Without torchrun there are none."""
     device = torch.device(options.device or pick_device().type)
     if device.type == "cuda":
-        if int(os.environ["LOCAL_WORLD_SIZE"]) > torch.cuda.device_count():
-            parser.error(
-                f"each rank needs a GPU, and there are {torch.cuda.device_count()}. Use fewer ranks or --device cpu"
-            )
-        torch.cuda.set_device(device := torch.device("cuda", int(os.environ["LOCAL_RANK"])))
-    dist.init_process_group(
-        "nccl" if device.type == "cuda" else "gloo", timeout=datetime.timedelta(seconds=options.timeout)
-    )
-    train(options, device)
-    dist.barrier()
-    dist.destroy_process_group()
+        if int(os.environ.get("LOCAL_WORLD_SIZE", 1)) > (gpus := torch.cuda.device_count()):
+            raise refuse(f"each rank needs a GPU, and there are {gpus}. Use fewer ranks or --device cpu")
+        device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
+        torch.cuda.set_device(device)
+    backend = "nccl" if device.type == "cuda" else "gloo"
+    timeout = datetime.timedelta(seconds=options.timeout)
+    if "LOCAL_RANK" in os.environ:
+        dist.init_process_group(backend, timeout=timeout)
+    else:
+        dist.init_process_group(backend, timeout=timeout, store=dist.HashStore(), rank=0, world_size=1)
+    return device
+
+
+def main(arguments: list[str] | None = None) -> None:
+    options = make_parser().parse_args(arguments)
+    device = join_ranks(options)
+    try:
+        train(options, device)
+    finally:
+        dist.destroy_process_group()
 
 
 if __name__ == "__main__":

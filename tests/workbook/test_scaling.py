@@ -11,7 +11,6 @@ from gpulab.models import MeshGraphNet
 from gpulab.workbook.data.flow import cylinder_flow
 from gpulab.workbook.data.geometry import Mesh, cylinder_mesh
 from gpulab.workbook.data.partition import assign_owners, with_halo
-from gpulab.workbook.train_parts import load_checkpoint, save_checkpoint
 from tests.helpers import ROOT
 
 
@@ -78,14 +77,3 @@ def test_two_ranks_equal_one_process_and_resume_after_one_dies(tmp_path, device)
     torch.testing.assert_close(
         state["gradients"], {name: p.grad for name, p in model.named_parameters()}, rtol=1e-3, atol=1e-5
     )
-
-
-def test_checkpoints_that_do_not_fit_are_refused(tmp_path):
-    path = tmp_path / "run.pt"
-    for state, message in (({"settings": {"layers": 2}}, "trained with"), ({"version": 2}, "format version 2")):
-        save_checkpoint(path, state)
-        with pytest.raises(ValueError, match=message):
-            load_checkpoint(path, {"layers": 3})
-    path.write_bytes(path.read_bytes()[:100])
-    with pytest.raises(ValueError, match="run.pt is damaged"):
-        load_checkpoint(path, {})

@@ -9,6 +9,8 @@ from gpulab.workbook.data.geometry import Mesh
 
 
 class Flow(NamedTuple):
+    """A model's inputs and its target. The columns named here are those of `cylinder_flow`."""
+
     nodes: torch.Tensor  # (N, 6) direction from the center, 1 / distance, the wind, "on the wall"
     edges: torch.Tensor  # (E, 3) source minus destination, and its length
     edge_index: torch.Tensor

@@ -1,0 +1,64 @@
+"""Write checkpoints, read them, and refuse one that belongs to another run. docs/training.md has the format."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import torch
+
+FORMAT, VERSION = "gpulab-checkpoint", 2
+REMEDY = "Name another --checkpoint to start afresh."
+State = dict[str, Any]
+
+
+def save_checkpoint(path: Path, state: State) -> None:
+    """Write beside it, then rename: a job that dies halfway leaves the last checkpoint whole."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(path.name + ".draft")
+    with draft.open("wb") as file:
+        torch.save({"format": FORMAT, "version": VERSION, **state}, file)
+        file.flush()
+        os.fsync(file.fileno())
+    draft.replace(path)
+
+
+def load_checkpoint(path: Path, settings: dict[str, Any]) -> State:
+    """Read a checkpoint of any version in the layout of the newest. It must agree with the given `settings`."""
+    with path.open("rb") as file:
+        try:
+            state = torch.load(file, map_location="cpu", weights_only=True)
+        except Exception as error:
+            raise ValueError(f"{path} is damaged ({type(error).__name__}). Move it away to start afresh.") from error
+    if not isinstance(state, dict) or state.get("format") != FORMAT:
+        raise ValueError(f"{path} is not a checkpoint of this script")
+    if state["version"] > VERSION:
+        raise ValueError(f"{path} has format version {state['version']}, and this gpulab reads up to {VERSION}")
+    if state["version"] == 1:  # it always fitted the built-in flow, and did not record its mesh
+        state["settings"] |= {"targets": [], "inputs": []}
+        state |= {"meshes": None, "statistics": None}
+    check_settings(path, state, settings)
+    return state
+
+
+def check_settings(path: Path, state: State, settings: dict[str, Any]) -> None:
+    for name, value in settings.items():
+        if (stored := state["settings"][name]) != value:
+            built_in = " (it fits the built-in flow)" if name == "targets" and not stored else ""
+            raise ValueError(f"{path} was trained with {name} = {stored}{built_in}, not {value}. {REMEDY}")
+
+
+def order_of_meshes(path: Path, state: State, meshes: list[dict[str, str]]) -> list[int]:
+    """Where each of the checkpoint's meshes is among `meshes`. Renaming files changes the order of `*.vtu`."""
+    unmatched: dict[str, list[int]] = {mesh["fingerprint"]: [] for mesh in state["meshes"]}
+    for place, mesh in enumerate(meshes):
+        if mesh["fingerprint"] not in unmatched:
+            raise ValueError(f"{path} was not trained on {mesh['file']}: its points, edges or fields differ. {REMEDY}")
+        unmatched[mesh["fingerprint"]].append(place)
+    order = []
+    for mesh in state["meshes"]:
+        if not unmatched[mesh["fingerprint"]]:
+            raise ValueError(f"{path} was also trained on {mesh['file']}, which this run does not train on. {REMEDY}")
+        order.append(unmatched[mesh["fingerprint"]].pop(0))
+    if len(order) != len(meshes):
+        raise ValueError(f"{path} was trained on {len(order)} of these {len(meshes)}: some are copies. {REMEDY}")
+    return order

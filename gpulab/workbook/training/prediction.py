@@ -1,0 +1,72 @@
+"""Predict fields from a checkpoint, say how wrong they are, and write them for ParaView."""
+
+from pathlib import Path
+
+import torch
+
+from gpulab.models import MeshGraphNet
+from gpulab.workbook.data.files import FileName
+from gpulab.workbook.data.geometry import write_fields
+from gpulab.workbook.measure.machine import Device
+from gpulab.workbook.training.checkpoints import load_checkpoint
+from gpulab.workbook.training.normalization import Scale, Statistics
+from gpulab.workbook.training.simulations import Fields, Simulation, check_fits, read_simulation
+
+
+def describe_error(name: str, predicted: torch.Tensor, truth: torch.Tensor) -> str:
+    """The error is relative to the field's spread: next to a mean of 101325 Pa, any error would look small."""
+    error = (predicted - truth).square().sum(1).mean().sqrt()
+    spread = Scale.of([truth]).std.norm()
+    relative = f"{error / spread:.1%} of its standard deviation" if spread > 0 else "and the true field is constant"
+    return f"{name}: RMS error {error:.4g} in the file's units, {relative}"
+
+
+def check_output(output: Path, inputs: list[Path]) -> None:
+    for file in inputs:
+        if same_file(output, file):
+            raise ValueError(f"writing {output} would overwrite {file}, which is an input")
+
+
+def same_file(first: Path, second: Path) -> bool:
+    return first.samefile(second) if first.exists() and second.exists() else first.resolve() == second.resolve()
+
+
+def write_prediction(output: Path, simulation: Simulation, predicted: Fields) -> None:
+    arrays = {}
+    for name, values in predicted.items():
+        arrays[f"{name}_predicted"] = values
+        if name in simulation.fields:
+            arrays[f"{name}_true"] = simulation.fields[name]
+            arrays[f"{name}_error"] = values - simulation.fields[name]
+    output.parent.mkdir(parents=True, exist_ok=True)
+    write_fields(simulation.file, output, arrays)
+
+
+def predict(checkpoint: FileName, file: FileName, *, output: FileName | None = None, device: Device = "cpu") -> Fields:
+    """Each target on the mesh in `file`: `(N, C)` float64 on the CPU, row for row with `read_mesh(file).points`.
+
+    The file needs the checkpoint's inputs, but not its targets. `output` names a VTU file to write them to.
+    """
+    checkpoint = Path(checkpoint).expanduser()
+    if output is not None:
+        check_output(Path(output).expanduser(), [checkpoint, Path(file).expanduser()])
+    state = load_checkpoint(checkpoint, {})
+    if state["statistics"] is None:
+        raise ValueError(f"{checkpoint} fits the built-in flow: train with --targets to predict a file's fields")
+    statistics = Statistics.from_dict(state["statistics"])
+    simulation = read_simulation(file, list(statistics.inputs))
+    components = {name: len(scale.mean) for name, scale in statistics.inputs.items()}
+    check_fits(simulation, len(statistics.position.mean), components, checkpoint)
+
+    nodes, edges = statistics.features(simulation)
+    outputs = sum(len(scale.mean) for scale in statistics.targets.values())
+    hidden, layers = state["settings"]["hidden"], state["settings"]["layers"]
+    with torch.random.fork_rng(devices=[]):  # the weights that this draws are thrown away
+        model = MeshGraphNet(nodes.shape[1], edges.shape[1], outputs, hidden=hidden, layers=layers)
+    model.load_state_dict(state["model"])
+    with torch.no_grad():
+        normalized = model.to(device)(nodes.to(device), edges.to(device), simulation.mesh.edge_index.to(device))
+    predicted = statistics.restore(normalized)
+    if output is not None:
+        write_prediction(Path(output).expanduser(), simulation, predicted)
+    return predicted

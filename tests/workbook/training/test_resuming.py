@@ -1,0 +1,92 @@
+import shutil
+from pathlib import Path
+
+import meshio
+import pytest
+import torch
+
+from gpulab.workbook.train_parts import load_checkpoint, save_checkpoint
+from tests.workbook.training.cases import run, write_case
+
+# Release 0.1.0 wrote this with `--nodes 100 --hidden 8 --layers 1 --steps 3`, and gave these losses with `--steps 8`.
+VERSION_1 = Path(__file__).with_name("written_by_0_1_0.pt")
+LOSSES_OF_0_1_0 = [0.72612065, 0.71613818, 0.71095401, 0.70766377, 0.70477831, 0.70200336, 0.69942725, 0.69705850]
+
+
+def test_a_resumed_run_equals_an_uninterrupted_one_though_its_files_were_renamed(cases):
+    flags = "--targets p U --inputs inlet --no-held-out"
+    run(f"--mesh a.vtu b.vtu c.vtu {flags} --steps 7 --learning-rate 0.01 --checkpoint whole.pt")
+    run(f"--mesh a.vtu b.vtu c.vtu {flags} --steps 2 --learning-rate 0.01")
+    Path("moved").mkdir()
+    for old, new in zip("abc", "zxy", strict=True):
+        Path(f"{old}.vtu").rename(f"moved/{new}.vtu")
+    run(f"--mesh moved/x.vtu moved/y.vtu moved/z.vtu {flags} --steps 7")
+    whole, resumed = torch.load("whole.pt"), torch.load("run.pt")
+    assert resumed["version"] == 2 and resumed["losses"] == pytest.approx(whole["losses"], rel=1e-6)
+    torch.testing.assert_close(resumed["model"], whole["model"])
+
+
+OTHER_RUNS = {
+    "--mesh points.vtu b.vtu c.vtu": "not trained on points.vtu",
+    "--mesh edges.vtu b.vtu c.vtu": "not trained on edges.vtu",
+    "--mesh target.vtu b.vtu c.vtu": "not trained on target.vtu",
+    "--mesh input.vtu b.vtu c.vtu": "not trained on input.vtu",
+    "--mesh a.vtu c.vtu": "also trained on b.vtu",
+    "--mesh a.vtu b.vtu": "also trained on b.vtu",
+    "--mesh a.vtu a.vtu b.vtu c.vtu": "some are copies",
+    "--no-held-out": "not trained on c.vtu",
+    "--targets U": r"targets = \['p'\], not \['U'\]",
+    "--inputs U": r"inputs = \['inlet'\], not \['U'\]",
+    "--hidden 4": "hidden = 8, not 4",
+}
+
+
+@pytest.mark.parametrize("change", OTHER_RUNS)
+def test_another_run_is_refused(cases, change):
+    fields = cases["a"][1]
+    write_case("target.vtu", 0, speed=8.0, p=fields["p"] + 1e-3)
+    write_case("input.vtu", 0, speed=8.0, inlet=2 * fields["inlet"])
+    mesh = meshio.read("a.vtu")
+    meshio.Mesh(mesh.points * [1, 2, 1], mesh.cells, point_data=mesh.point_data).write("points.vtu")
+    meshio.Mesh(mesh.points, [("triangle", 79 - mesh.cells[0].data)], point_data=mesh.point_data).write("edges.vtu")
+    flags = "--mesh a.vtu b.vtu c.vtu --targets p --inputs inlet"
+    run(f"{flags} --steps 1")
+    with pytest.raises(SystemExit, match=OTHER_RUNS[change]):
+        run(f"{flags} {change}")
+
+
+def test_the_built_in_flow_resumes_only_on_its_own_mesh(cases):
+    write_case("first.vtu", 0, nodes=100)
+    write_case("second.vtu", 1, nodes=100)
+    run("--mesh first.vtu")
+    for flags in ("--mesh second.vtu", "--nodes 100"):
+        with pytest.raises(SystemExit, match="was not trained on"):
+            run(flags)
+    Path("first.vtu").rename("renamed.vtu")
+    run("--mesh renamed.vtu --steps 5")
+    assert len(torch.load("run.pt")["losses"]) == 5
+
+
+def test_a_checkpoint_of_release_0_1_0_continues_as_it_did_there(cases, capsys):
+    shutil.copy(VERSION_1, "run.pt")
+    assert torch.load("run.pt")["version"] == 1
+    with pytest.raises(SystemExit, match="fits the built-in flow"):
+        run("--layers 1 --mesh a.vtu --targets U")
+    with pytest.raises(SystemExit, match="nodes = 100, not 80"):
+        run("--layers 1 --mesh a.vtu")
+    run("--layers 1 --nodes 100 --steps 6")
+    assert "only the node count is checked" in capsys.readouterr().err
+    run("--layers 1 --nodes 100 --steps 8")
+    state = torch.load("run.pt")
+    assert state["version"] == 2 and state["losses"] == pytest.approx(LOSSES_OF_0_1_0, rel=1e-5)
+
+
+def test_checkpoints_that_do_not_fit_are_refused(tmp_path):
+    path = tmp_path / "run.pt"
+    for state, message in (({"settings": {"layers": 2}}, "trained with"), ({"version": 3}, "format version 3")):
+        save_checkpoint(path, state)
+        with pytest.raises(ValueError, match=message):
+            load_checkpoint(path, {"layers": 3})
+    path.write_bytes(path.read_bytes()[:100])
+    with pytest.raises(ValueError, match="run.pt is damaged"):
+        load_checkpoint(path, {})
