@@ -20,14 +20,23 @@ from torch.nn.parallel import DistributedDataParallel
 
 from gpulab.models import MeshGraphNet
 from gpulab.workbook.measure.machine import pick_device
-from gpulab.workbook.training.checkpoints import State, load_checkpoint, save_checkpoint
-from gpulab.workbook.training.flags import LEARNING_RATE, check_flags, make_parser
+from gpulab.workbook.training.checkpoints import (
+    FORMAT,
+    VERSION,
+    State,
+    load_checkpoint,
+    read_checkpoint,
+    save_checkpoint,
+)
+from gpulab.workbook.training.flags import LEARNING_RATE, check_flags, make_parser, positive_integer, with_defaults
 from gpulab.workbook.training.prediction import describe_error, write_prediction
-from gpulab.workbook.training.problem import Problem, Test, built_in_problem, own_problem
+from gpulab.workbook.training.problem import Evaluation, Problem, built_in_problem, own_problem
+
+__all__ = ["FORMAT", "VERSION", "load_checkpoint", "main", "positive_integer", "save_checkpoint", "train"]
 
 
-def refuse(cause: object) -> SystemExit:
-    return SystemExit(f"train_parts: error: {cause}")
+class Refusal(ValueError):
+    """A cause that the user can mend, and that `main` prints without a traceback."""
 
 
 def from_every_rank(value: object) -> list[object]:
@@ -46,7 +55,7 @@ def failing_together() -> Iterator[None]:
         my_cause = str(error)
     for cause in from_every_rank(my_cause):
         if cause is not None:
-            raise refuse(cause)
+            raise Refusal(cause)
 
 
 def check_writable(path: Path) -> None:
@@ -62,23 +71,23 @@ def check_writable(path: Path) -> None:
 
 def check_same_data(problem: Problem) -> None:
     """Each machine reads its own copy of the files, and one may be stale."""
-    mine = [mesh["fingerprint"] for mesh in problem.meshes]
-    if problem.test:
-        mine.append(problem.test.simulation.fingerprint())
+    mine = [mesh["fingerprint"] for mesh in problem.record["meshes"]]
+    if problem.evaluation:
+        mine.append(problem.evaluation.simulation.fingerprint())
     everyones = from_every_rank(mine)
     for rank, theirs in enumerate(everyones):
         if theirs != everyones[0]:
-            raise refuse(f"rank {rank} read other data than rank 0. Every machine needs the same files.")
+            raise Refusal(f"rank {rank} read other data than rank 0. Every machine needs the same files.")
 
 
-def prepare(options: argparse.Namespace, settings: dict[str, object]) -> tuple[Problem, State | None]:
+def prepare(options: argparse.Namespace) -> tuple[Problem, State | None]:
     """This rank's parts of the meshes, and the checkpoint if there is one."""
     rank, ranks = dist.get_rank(), dist.get_world_size()
     found: list[State | None] = [None]
     with failing_together():
         check_flags(options, ranks)
         if rank == 0:  # only it touches the checkpoint, so the machines need no shared disk
-            state = found[0] = load_checkpoint(options.checkpoint, settings) if options.checkpoint.exists() else None
+            state = found[0] = read_checkpoint(options.checkpoint) if options.checkpoint.exists() else None
             if not state or len(state["losses"]) < options.steps:
                 check_writable(options.checkpoint)
             if options.prediction:
@@ -96,10 +105,8 @@ def prepare(options: argparse.Namespace, settings: dict[str, object]) -> tuple[P
 
 def train(options: argparse.Namespace, device: torch.device) -> None:
     rank, ranks = dist.get_rank(), dist.get_world_size()
-    settings = {name: getattr(options, name) for name in ("targets", "inputs", "hidden", "layers")}
-    problem, state = prepare(options, settings)
-    statistics = problem.test.statistics.to_dict() if problem.test else None
-    record = {"settings": settings | {"nodes": problem.nodes()}, "meshes": problem.meshes, "statistics": statistics}
+    options = with_defaults(options)
+    problem, state = prepare(options)
 
     torch.manual_seed(0)
     example = problem.shares[0].flow
@@ -120,45 +127,45 @@ def train(options: argparse.Namespace, device: torch.device) -> None:
     for step in range(len(losses) + 1, options.steps + 1):
         flow, owned, is_mine = shares[(step - 1) % len(shares)].to(device)
         optimizer.zero_grad()
-        errors = (parallel(flow.nodes, flow.edges, flow.edge_index) - flow.target).square().mean(1)
+        errors = (parallel(flow.nodes, flow.edges, flow.edge_index) - flow.target).square()
         # Halo nodes belong to another rank's loss, and dividing by the whole mesh keeps unequal parts fair.
-        loss = (errors * owned).sum() / len(is_mine)
+        loss = (errors * owned[:, None]).sum() / (len(is_mine) * errors.shape[1])
         (loss * ranks).backward()  # DistributedDataParallel averages gradients, and we want their sum
         optimizer.step()
         dist.all_reduce(loss := loss.detach())
         losses.append(loss.item())
         if not math.isfinite(losses[-1]):
-            raise refuse(f"the loss is {losses[-1]} at step {step}. Try a lower --learning-rate.")
+            raise Refusal(f"the loss is {losses[-1]} at step {step}. Try a lower --learning-rate.")
         if rank == 0 and (step % options.save_every == 0 or step == options.steps):
             gradients = {name: parameter.grad for name, parameter in model.named_parameters()}
             progress = {"model": model.state_dict(), "optimizer": optimizer.state_dict(), "gradients": gradients}
-            save_checkpoint(options.checkpoint, {**record, "losses": losses, **progress})
+            save_checkpoint(options.checkpoint, {**problem.record, "losses": losses, **progress})
             print(f"step {step}: loss {losses[-1]:.6f}", flush=True)
 
     dist.barrier()  # the last checkpoint is written
-    if problem.test:
-        output = predict_in_parts(model, problem.test, device)
+    if problem.evaluation:
+        output = predict_in_parts(model, problem.evaluation, device)
         if rank == 0:
-            report(problem.test, output, options.prediction)
+            report(problem.evaluation, output, options.prediction)
 
 
 @torch.no_grad()
-def predict_in_parts(model: MeshGraphNet, test: Test, device: torch.device) -> torch.Tensor:
+def predict_in_parts(model: MeshGraphNet, evaluation: Evaluation, device: torch.device) -> torch.Tensor:
     """Each rank fills in the rows of its own nodes, so the sum over the ranks is the whole mesh's output."""
-    flow, owned, is_mine = test.share.to(device)
+    flow, owned, is_mine = evaluation.share.to(device)
     output = torch.zeros(len(is_mine), flow.target.shape[1], device=device)
     output[is_mine.to(device)] = model(flow.nodes, flow.edges, flow.edge_index)[owned]
     dist.all_reduce(output)
     return output.cpu()
 
 
-def report(test: Test, output: torch.Tensor, prediction_file: Path | None) -> None:
-    predicted = test.statistics.restore(output)
-    print(f"Error on the {test.label} {test.simulation.file}:")
+def report(evaluation: Evaluation, output: torch.Tensor, prediction_file: Path | None) -> None:
+    predicted = evaluation.statistics.restore(output)
+    print(f"Error on the {evaluation.label} {evaluation.simulation.file}:")
     for name, values in predicted.items():
-        print(" ", describe_error(name, values, test.simulation.fields[name]), flush=True)
+        print(" ", describe_error(name, values, evaluation.simulation.fields[name]), flush=True)
     if prediction_file:
-        write_prediction(prediction_file, test.simulation, predicted)
+        write_prediction(prediction_file, evaluation.simulation, predicted)
         print(f"Wrote {prediction_file}", flush=True)
 
 
@@ -167,25 +174,27 @@ def join_ranks(options: argparse.Namespace) -> torch.device:
     device = torch.device(options.device or pick_device().type)
     if device.type == "cuda":
         if int(os.environ.get("LOCAL_WORLD_SIZE", 1)) > (gpus := torch.cuda.device_count()):
-            raise refuse(f"each rank needs a GPU, and there are {gpus}. Use fewer ranks or --device cpu")
+            raise Refusal(f"each rank needs a GPU, and there are {gpus}. Use fewer ranks or --device cpu")
         device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
         torch.cuda.set_device(device)
-    backend = "nccl" if device.type == "cuda" else "gloo"
+    backend, gpu = ("nccl", device) if device.type == "cuda" else ("gloo", None)
     timeout = datetime.timedelta(seconds=options.timeout)
     if "LOCAL_RANK" in os.environ:
-        dist.init_process_group(backend, timeout=timeout)
+        dist.init_process_group(backend, timeout=timeout, device_id=gpu)
     else:
-        dist.init_process_group(backend, timeout=timeout, store=dist.HashStore(), rank=0, world_size=1)
+        dist.init_process_group(backend, timeout=timeout, device_id=gpu, store=dist.HashStore(), rank=0, world_size=1)
     return device
 
 
 def main(arguments: list[str] | None = None) -> None:
     options = make_parser().parse_args(arguments)
-    device = join_ranks(options)
     try:
-        train(options, device)
+        train(options, join_ranks(options))
+    except Refusal as refusal:
+        sys.exit(f"train_parts: error: {refusal}")
     finally:
-        dist.destroy_process_group()
+        if dist.is_initialized():
+            dist.destroy_process_group()
 
 
 if __name__ == "__main__":

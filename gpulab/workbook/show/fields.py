@@ -8,7 +8,7 @@ import torch
 from matplotlib.collections import LineCollection
 from matplotlib.colors import CenteredNorm, Normalize
 
-from gpulab.workbook.data.geometry import Mesh
+from gpulab.workbook.data.meshes import Mesh
 from gpulab.workbook.show.plots import literal
 
 

@@ -22,29 +22,36 @@ def save_checkpoint(path: Path, state: State) -> None:
     draft.replace(path)
 
 
-def load_checkpoint(path: Path, settings: dict[str, Any]) -> State:
-    """Read a checkpoint of any version in the layout of the newest. It must agree with the given `settings`."""
-    with path.open("rb") as file:
-        try:
-            state = torch.load(file, map_location="cpu", weights_only=True)
-        except Exception as error:
-            raise ValueError(f"{path} is damaged ({type(error).__name__}). Move it away to start afresh.") from error
+def read_checkpoint(path: Path) -> State:
+    """Version 2 only added keys, so both versions are read alike."""
+    try:
+        state = torch.load(path, map_location="cpu", weights_only=True)
+    except (FileNotFoundError, IsADirectoryError, PermissionError) as error:
+        raise ValueError(f"Cannot read {path}: {error.strerror}") from error
+    except Exception as error:
+        raise ValueError(f"{path} is damaged ({type(error).__name__}). Move it away to start afresh.") from error
     if not isinstance(state, dict) or state.get("format") != FORMAT:
         raise ValueError(f"{path} is not a checkpoint of this script")
     if state["version"] > VERSION:
         raise ValueError(f"{path} has format version {state['version']}, and this gpulab reads up to {VERSION}")
-    if state["version"] == 1:  # it always fitted the built-in flow, and did not record its mesh
-        state["settings"] |= {"targets": [], "inputs": []}
-        state |= {"meshes": None, "statistics": None}
-    check_settings(path, state, settings)
     return state
 
 
 def check_settings(path: Path, state: State, settings: dict[str, Any]) -> None:
-    for name, value in settings.items():
-        if (stored := state["settings"][name]) != value:
-            built_in = " (it fits the built-in flow)" if name == "targets" and not stored else ""
-            raise ValueError(f"{path} was trained with {name} = {stored}{built_in}, not {value}. {REMEDY}")
+    stored = state["settings"]
+    if ("targets" in stored) != ("targets" in settings):
+        learned = f"learns {', '.join(stored['targets'])}" if "targets" in stored else "fits the built-in flow"
+        raise ValueError(f"{path} {learned}, and this run does not. {REMEDY}")
+    for name in stored | settings:
+        if stored.get(name) != settings.get(name):
+            raise ValueError(f"{path} was trained with {name} = {stored.get(name)}, not {settings.get(name)}. {REMEDY}")
+
+
+def load_checkpoint(path: Path, settings: dict[str, Any]) -> State:
+    """Read a checkpoint that was trained with `settings`."""
+    state = read_checkpoint(path)
+    check_settings(path, state, settings)
+    return state
 
 
 def order_of_meshes(path: Path, state: State, meshes: list[dict[str, str]]) -> list[int]:

@@ -39,7 +39,7 @@ def make_parser() -> argparse.ArgumentParser:
     )
     add = parser.add_argument
     add("--checkpoint", type=path, required=True, metavar="FILE", help="written as it goes; resumed from if it exists")
-    add("--mesh", type=path, nargs="+", default=[], metavar="FILE", help="instead of a generated one of --nodes nodes")
+    add("--mesh", nargs="+", default=[], metavar="FILE", help="instead of a generated one of --nodes nodes")
     for flag, default in {"nodes": 4000, "hidden": 32, "layers": 4, "steps": 100, "save-every": 10}.items():
         add(f"--{flag}", type=positive_integer, default=default, metavar="N", help=f"default: {default}")
     add("--learning-rate", type=positive_number, metavar="RATE", help=f"default: the checkpoint's, or {LEARNING_RATE}")
@@ -47,6 +47,8 @@ def make_parser() -> argparse.ArgumentParser:
     add("--low-memory", action="store_true", help="run each block again in the backward pass")
     add("--device", choices=["cpu", "cuda"], help="default: CUDA when present")
     add("--timeout", type=positive_integer, default=120, metavar="SECONDS", help="how long to wait for a silent rank")
+    # Scripts may shorten --timeout to --t, which --targets alone would make ambiguous.
+    add("--t", dest="timeout", type=positive_integer, default=argparse.SUPPRESS, help=argparse.SUPPRESS)
 
     own = parser.add_argument_group("your own fields")
     add = own.add_argument
@@ -57,6 +59,15 @@ def make_parser() -> argparse.ArgumentParser:
     add("--held-out", type=path, metavar="FILE", help="test on it, never train on it; default: the last of several")
     add("--no-held-out", action="store_true", help="train on every mesh")
     return parser
+
+
+def with_defaults(options: argparse.Namespace) -> argparse.Namespace:
+    """A program may call `train` with only some of the flags, and with one file or None as its mesh."""
+    defaults = make_parser().parse_args([f"--checkpoint={options.checkpoint}"])
+    options = argparse.Namespace(**(vars(defaults) | vars(options)))
+    files = options.mesh if isinstance(options.mesh, list) else [options.mesh]
+    options.mesh = [path(file) for file in files if file]
+    return options
 
 
 def check_flags(options: argparse.Namespace, ranks: int) -> None:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 
 from gpulab.workbook.data.flow import Flow
-from gpulab.workbook.data.geometry import Mesh
+from gpulab.workbook.data.meshes import Mesh
 from gpulab.workbook.training.simulations import Fields, Simulation
 
 ROUNDING = 1e-10  # a component that varies by less, relative to its field's largest value, is constant

@@ -6,9 +6,9 @@ import torch
 
 from gpulab.models import MeshGraphNet
 from gpulab.workbook.data.files import FileName
-from gpulab.workbook.data.geometry import write_fields
+from gpulab.workbook.data.paraview import write_vtu
 from gpulab.workbook.measure.machine import Device
-from gpulab.workbook.training.checkpoints import load_checkpoint
+from gpulab.workbook.training.checkpoints import read_checkpoint
 from gpulab.workbook.training.normalization import Scale, Statistics
 from gpulab.workbook.training.simulations import Fields, Simulation, check_fits, read_simulation
 
@@ -38,8 +38,7 @@ def write_prediction(output: Path, simulation: Simulation, predicted: Fields) ->
         if name in simulation.fields:
             arrays[f"{name}_true"] = simulation.fields[name]
             arrays[f"{name}_error"] = values - simulation.fields[name]
-    output.parent.mkdir(parents=True, exist_ok=True)
-    write_fields(simulation.file, output, arrays)
+    write_vtu(simulation.file, arrays, output)
 
 
 def predict(checkpoint: FileName, file: FileName, *, output: FileName | None = None, device: Device = "cpu") -> Fields:
@@ -50,8 +49,8 @@ def predict(checkpoint: FileName, file: FileName, *, output: FileName | None = N
     checkpoint = Path(checkpoint).expanduser()
     if output is not None:
         check_output(Path(output).expanduser(), [checkpoint, Path(file).expanduser()])
-    state = load_checkpoint(checkpoint, {})
-    if state["statistics"] is None:
+    state = read_checkpoint(checkpoint)
+    if "statistics" not in state:
         raise ValueError(f"{checkpoint} fits the built-in flow: train with --targets to predict a file's fields")
     statistics = Statistics.from_dict(state["statistics"])
     simulation = read_simulation(file, list(statistics.inputs))

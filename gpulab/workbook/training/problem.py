@@ -1,12 +1,13 @@
 """What one rank of `train_parts` works on: its part of the built-in flow, or of each of the reader's simulations."""
 
 import argparse
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
 from gpulab.workbook.data.flow import Flow, around_unit_cylinder, cylinder_flow
-from gpulab.workbook.data.geometry import Mesh, cylinder_mesh
+from gpulab.workbook.data.geometry import cylinder_mesh
+from gpulab.workbook.data.meshes import Mesh
 from gpulab.workbook.data.partition import assign_owners, with_halo
 from gpulab.workbook.training.checkpoints import State, check_settings, order_of_meshes
 from gpulab.workbook.training.flags import files_to_read
@@ -25,7 +26,9 @@ class Share(NamedTuple):
         return Share(self.flow.to(device), self.owned.to(device), self.is_mine)
 
 
-class Test(NamedTuple):
+class Evaluation(NamedTuple):
+    """The mesh whose error is reported at the end."""
+
     label: str
     simulation: Simulation
     share: Share
@@ -35,11 +38,8 @@ class Test(NamedTuple):
 class Problem(NamedTuple):
     notices: list[str]  # to tell the user at the start
     shares: list[Share]  # on the CPU, in the order in which the steps take them
-    meshes: list[dict[str, str]]  # the file and fingerprint of each
-    test: Test | None  # none for the built-in flow
-
-    def nodes(self) -> int:
-        return sum(len(share.is_mine) for share in self.shares)
+    record: dict[str, Any]  # what the checkpoint keeps of it: the settings, the meshes and any statistics
+    evaluation: Evaluation | None  # none for the built-in flow
 
 
 def cut(flow: Flow, mesh: Mesh, options: argparse.Namespace, rank: int, ranks: int) -> Share:
@@ -66,17 +66,22 @@ def built_in_problem(options: argparse.Namespace, state: State | None, rank: int
         meshes = [{"file": where, "fingerprint": sha256(mesh.edge_index)}]
     notices = [f"No --targets: fitting the built-in flow round a cylinder, on {where}."]
 
+    settings = {"nodes": len(mesh.points), "hidden": options.hidden, "layers": options.layers}
     if state:
-        check_settings(options.checkpoint, state, {"nodes": len(mesh.points)})
-        if state["meshes"] is None:
-            notices.append(f"{options.checkpoint} has format version 1: of its mesh, only the node count is checked.")
-        else:
+        check_settings(options.checkpoint, state, settings)
+        if "meshes" in state:
             order_of_meshes(options.checkpoint, state, meshes)
-    return Problem(notices, [cut(cylinder_flow(mesh), mesh, options, rank, ranks)], meshes, None)
+        else:
+            notices.append(f"{options.checkpoint} has format version 1: of its mesh, only the node count is checked.")
+    share = cut(cylinder_flow(mesh), mesh, options, rank, ranks)
+    return Problem(notices, [share], {"settings": settings, "meshes": meshes}, None)
 
 
 def own_problem(options: argparse.Namespace, state: State | None, rank: int, ranks: int) -> Problem:
     targets, inputs = options.targets, options.inputs
+    settings = {"targets": targets, "inputs": inputs, "hidden": options.hidden, "layers": options.layers}
+    if state:
+        check_settings(options.checkpoint, state, settings)
     training, held_out = read_simulations(files_to_read(options), targets, inputs, not options.no_held_out)
     tested = held_out or training[-1]
     meshes = [record_of(simulation) for simulation in training]
@@ -90,8 +95,9 @@ def own_problem(options: argparse.Namespace, state: State | None, rank: int, ran
 
     shares = [cut(statistics.sample(simulation), simulation.mesh, options, rank, ranks) for simulation in training]
     tested_share = cut(statistics.sample(tested), tested.mesh, options, rank, ranks)
-    test = Test("held-out mesh" if held_out else "training mesh", tested, tested_share, statistics)
-    return Problem(describe(training, held_out, statistics), shares, meshes, test)
+    evaluation = Evaluation("held-out mesh" if held_out else "training mesh", tested, tested_share, statistics)
+    record = {"settings": settings, "meshes": meshes, "statistics": statistics.to_dict()}
+    return Problem(describe(training, held_out, statistics), shares, record, evaluation)
 
 
 def describe(training: list[Simulation], held_out: Simulation | None, statistics: Statistics) -> list[str]:
@@ -102,6 +108,8 @@ def describe(training: list[Simulation], held_out: Simulation | None, statistics
         notices.append(f"Held out: {held_out.file}. It enters neither the training nor the statistics.")
     else:
         notices.append("No mesh is held out, so the error at the end says nothing about a new mesh.")
+    spreads = ", ".join(f"{name} {scale.std.norm():.4g}" for name, scale in statistics.targets.items())
+    notices.append(f"The loss has no units: targets are divided by their standard deviations ({spreads}).")
     for name, scale in (statistics.targets | statistics.inputs).items():
         if not scale.std.any():
             notices.append(f"{name} is the same everywhere in the training meshes, so nothing is learned about it.")

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 
 from gpulab.workbook.data.files import FileName
-from gpulab.workbook.data.geometry import Mesh, read_mesh_and_fields
+from gpulab.workbook.data.meshes import Mesh, read_mesh_and_fields
 
 Fields = dict[str, torch.Tensor]
 

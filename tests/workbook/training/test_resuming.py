@@ -1,12 +1,16 @@
+import argparse
+import os
 import shutil
 from pathlib import Path
+from unittest import mock
 
 import meshio
 import pytest
 import torch
+import torch.distributed as dist
 
-from gpulab.workbook.train_parts import load_checkpoint, save_checkpoint
-from tests.workbook.training.cases import run, write_case
+from gpulab.workbook.train_parts import load_checkpoint, save_checkpoint, train
+from tests.workbook.training.cases import LOOPBACK, run, write_case
 
 # Release 0.1.0 wrote this with `--nodes 100 --hidden 8 --layers 1 --steps 3`, and gave these losses with `--steps 8`.
 VERSION_1 = Path(__file__).with_name("written_by_0_1_0.pt")
@@ -90,3 +94,21 @@ def test_checkpoints_that_do_not_fit_are_refused(tmp_path):
     path.write_bytes(path.read_bytes()[:100])
     with pytest.raises(ValueError, match="run.pt is damaged"):
         load_checkpoint(path, {})
+
+
+@pytest.mark.parametrize("flags", ["--mesh ''", "--t 60", "--shares 2 --low-memory --save 3 --timeout 60"])
+def test_the_flags_of_release_0_1_0_give_its_losses(cases, flags):
+    run(f"--layers 1 --nodes 100 {flags}")
+    assert torch.load("run.pt")["losses"] == pytest.approx(LOSSES_OF_0_1_0[:4], rel=1e-5)
+
+
+def test_a_program_may_call_train_with_the_options_of_release_0_1_0(cases):
+    sizes = {"nodes": 100, "hidden": 8, "layers": 1, "steps": 4, "save_every": 10}
+    options = argparse.Namespace(checkpoint=Path("run.pt"), mesh=None, shares=None, low_memory=False, **sizes)
+    with mock.patch.dict(os.environ, LOOPBACK):
+        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        train(options, torch.device("cpu"))
+    finally:
+        dist.destroy_process_group()
+    assert torch.load("run.pt")["losses"] == pytest.approx(LOSSES_OF_0_1_0[:4], rel=1e-5)
