@@ -78,14 +78,14 @@ def graph_of(contents: Contents) -> tuple[np.ndarray, torch.Tensor]:
 
 def field_at_points(contents: Contents, name: str) -> np.ndarray:
     """A field with a row for each of the file's points. Point data comes before cell data of the same name."""
+    if name in contents.field_faults:
+        raise ValueError(f"its field {name!r} {contents.field_faults[name]}")
     if name in contents.point_data:
         values = contents.point_data[name]
         return values.reshape(len(values), -1)
     if name in contents.cell_data:
         values = contents.cell_data[name]
         return average_to_points(values.reshape(len(values), -1), contents.blocks, len(contents.points))
-    if name in contents.field_faults:
-        raise ValueError(f"its field {name!r} {contents.field_faults[name]}")
     present = ", ".join(map(repr, contents.point_data | contents.cell_data)) or "none"
     raise ValueError(f"it has no field {name!r}. Its fields: {present}")
 

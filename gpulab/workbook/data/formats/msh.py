@@ -92,7 +92,10 @@ def add_fields(contents: Contents, sections: list[Numbers], node_tags: np.ndarra
             contents.field_faults[name] = "is $ElementNodeData: save it as $NodeData or $ElementData"
             continue
         step, components, count = map(int, counts[:3])
-        steps[step, numbers.name, name].append(numbers.tagged_rows(count, components))
+        try:
+            steps[step, numbers.name, name].append(numbers.tagged_rows(count, components))
+        except ValueError as error:  # the mesh and the other fields can still be read
+            contents.field_faults[name] = f"is damaged: {error}"
     for (_, section, name), parts in sorted(steps.items()):
         given, values = map(np.concatenate, zip(*parts, strict=True))
         rows = rows_of(node_tags if section == "NodeData" else element_tags, given)

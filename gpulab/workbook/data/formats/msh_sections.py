@@ -23,7 +23,7 @@ class Numbers:
         while line := self.stream.readline():
             if line.strip():
                 return line.decode(errors="replace").strip()
-        raise ValueError(f"its ${self.name} section has fewer lines than it promises")
+        raise ValueError(f"its ${self.name} section is cut short")
 
     @cached_property
     def numbers(self) -> io.BytesIO:
@@ -39,7 +39,7 @@ class Numbers:
         dtype = dtype if self.binary else np.dtype(np.float64)
         content = self.numbers.read(int(count) * dtype.itemsize)
         if len(content) != int(count) * dtype.itemsize:
-            raise ValueError(f"its ${self.name} section has fewer numbers than it promises")
+            raise ValueError(f"its ${self.name} section is cut short")
         return np.frombuffer(content, dtype)
 
     def ints(self, count: int) -> np.ndarray:
@@ -64,7 +64,7 @@ def sections_of(content: bytes) -> tuple[float, list[Numbers]]:
     """The format's version, and the file's sections."""
     binary = re.search(rb"(?s)\$MeshFormat\s+\S+ +1 +\d+\s*?\n(.{4})", content)
     if not binary:
-        content = decode(content).strip().encode()
+        content = decode(content).lstrip().encode()
     header = re.search(rb"\$MeshFormat\s+([\d.]+)\s+[01]\s+([48])\s", content)
     if not header:
         if content.startswith(b"("):
@@ -75,14 +75,16 @@ def sections_of(content: bytes) -> tuple[float, list[Numbers]]:
     version = float(header[1])
     if int(version) not in (2, 4):
         raise ValueError(f"it has Gmsh's format {header[1].decode()}: save it again as version 2 or 4")
+    if version == 4 and re.search(rb"\$Nodes\s+\d+( +\d+){3}\s", content):  # some programs call 4.1 just 4
+        version = 4.1
     byte_order = ">" if binary and binary[1] == b"\0\0\0\1" else "<"
     sections, position = [], 0
     opening = re.compile(rb"\$(\w+)[ \t\r]*\n")
     while start := opening.search(content, position):
         name = start[1].decode()
-        end = content.find(b"$End" + start[1], start.end())
-        if end < 0:
-            raise ValueError(f"it is cut short: ${name} has no $End{name}")
+        end = content.find(b"$End" + start[1] if binary else b"$End", start.end())  # Gmsh forgives a misspelled end
+        if end < 0:  # an unfinished last line may lack digits
+            end = len(content) if binary else content.rfind(b"\n")
         sections.append(Numbers(name, content[start.end() : end], bool(binary), byte_order, int(header[2])))
         position = end + 1
     return version, sections

@@ -37,6 +37,8 @@ def columns_of(element: dict[str, Any]) -> tuple[dict[str, np.ndarray], dict[str
     """An element's single numbers, and its lists, by name."""
     numbers, lists = {}, {}
     for name, kind in element["properties"].items():
+        if isinstance(element["data"], dict) and name not in element["data"]:  # declared, but on no line
+            continue
         column = element["data"][name]
         if "," not in kind:
             numbers[name] = column.reshape(element["length"])

@@ -19,6 +19,8 @@ def promised_lines(keyword: str, section: str) -> list[str]:
     lines = [line for line in lines if line.strip()]
     if len(lines) < count:
         raise ValueError(f"it is cut short: {keyword} promises {count:,} lines, and {len(lines):,} follow")
+    if len(lines) > count and lines[count].lstrip()[0] in "+-.0123456789":
+        raise ValueError(f"{keyword} promises only {count:,} lines, and {len(lines):,} follow")
     return lines[:count]
 
 
@@ -46,18 +48,17 @@ def columns(lines: list[str], first: int, count: int, dtype: type) -> np.ndarray
         raise ValueError(f"a line has too few numbers, or something else in their place ({error})") from None
 
 
-def load_zone(text: str) -> Contents:
+def load_zone(text: str, dimension: int) -> Contents:
     zone = Contents(np.empty((0, 3)))
-    dimension = None
     _, *pieces = re.split(r"(?m)^[ \t]*(\w+)[ \t]*=", text)
     for keyword, section in zip(pieces[::2], pieces[1::2], strict=True):  # others, such as FFD boxes, are no mesh
         if keyword == "NDIME":
             dimension = int(section.split()[0])
         elif keyword == "NPOIN":
             if dimension not in (2, 3):
-                raise ValueError("it has no NDIME= 2 or NDIME= 3 before its points")
+                raise ValueError(f"NDIME must be 2 or 3, not {dimension}")
             if len(zone.points):
-                raise ValueError("it has two NPOIN sections with no IZONE or NDIME between them")
+                raise ValueError("it has two NPOIN sections with no IZONE between them")
             points = columns(promised_lines(keyword, section), 0, dimension, np.float64)
             zone.points = np.pad(points, ((0, 0), (0, 3 - dimension)))
         elif keyword in ("NELEM", "MARKER_ELEMS"):
@@ -66,16 +67,17 @@ def load_zone(text: str) -> Contents:
 
 
 def load_su2(path: Path) -> Contents:
-    text = re.sub(r"%.*", "", decode(path.read_bytes()))
-    # Each zone states its dimension, and counts its points from 0.
-    starts = [match.start() for match in re.finditer(r"(?m)^[ \t]*NDIME[ \t]*=", text)]
-    if not starts:
+    text = re.sub(r"%.*|SEND_TO.*", "", decode(path.read_bytes()))  # SEND_TO parts a marker's count from its lines
+    if not (dimension := re.search(r"NDIME\s*=\s*(\d+)", text)):
         raise ValueError("it has no NDIME line, so it is no SU2 mesh")
-    if (stated := re.search(r"NZONE[ \t]*=[ \t]*(\d+)", text)) and int(stated[1]) > len(starts):
-        raise ValueError(f"it is cut short: NZONE promises {stated[1]} zones, and {len(starts)} follow")
-    points, blocks, fault = [], [], ""
-    for start, end in zip([0, *starts[1:]], [*starts[1:], None], strict=True):
-        zone = load_zone(text[start:end])
+    zones = [zone for zone in re.split(r"IZONE.*", text) if "NPOIN" in zone]  # each counts its points from 0
+    if not zones:
+        raise ValueError("it has no NPOIN line, so it is cut short or holds no points")
+    if (stated := re.search(r"NZONE\s*=\s*(\d+)", text)) and int(stated[1]) > len(zones):
+        raise ValueError(f"it is cut short: NZONE promises {stated[1]} zones, and it has {len(zones)}")
+    points: list[np.ndarray] = []
+    blocks, fault = [], ""
+    for zone in (load_zone(lines, int(dimension[1])) for lines in zones):
         if any(block.corners.min() < 0 or block.corners.max() >= len(zone.points) for block in zone.blocks):
             fault = f"a cell names a point that is not among the {len(zone.points):,} in its zone"
         earlier = sum(map(len, points))
