@@ -42,6 +42,7 @@ class Contents:
     blocks: list[Block] = field(default_factory=list)
     point_data: dict[str, np.ndarray] = field(default_factory=dict)
     cell_data: dict[str, np.ndarray] = field(default_factory=dict)  # masked where a cell has no value
+    cell_count: int = 0  # given where pieces are to be joined
     cell_fault: str = ""  # why the cells cannot be used, though the points can
     field_faults: dict[str, str] = field(default_factory=dict)  # why a field cannot be used, by name
 
@@ -69,12 +70,16 @@ def distinct(keys: np.ndarray) -> np.ndarray:
     return np.concatenate([keys[:1], keys[1:][keys[1:] != keys[:-1]]])
 
 
+def check_corners(corners: np.ndarray, size: int) -> None:
+    if corners.size and not (corners.min() >= 0 and corners.max() < size):
+        raise ValueError(f"a cell names a point that is not among the {size:,} in the file")
+
+
 def edges_of(blocks: list[Block], size: int) -> torch.Tensor:
     """The distinct edges of cells on `size` points, in both directions, sorted by their second point."""
     keys = [np.empty(0, np.int64)]
     for shape, corners, _ in blocks:
-        if corners.size and not (corners.min() >= 0 and corners.max() < size):
-            raise ValueError(f"a cell names a point that is not among the {size:,} in the file")
+        check_corners(corners, size)
         if SHAPES[shape].corners is None:
             starts, ends = corners, np.roll(corners, 1, 1)
         else:

@@ -90,6 +90,19 @@ def field_at_points(contents: Contents, name: str) -> np.ndarray:
     raise ValueError(f"it has no field {name!r}. Its fields: {present}")
 
 
+def as_tensor(values: np.ndarray, dtype: torch.dtype, name: str) -> torch.Tensor:
+    """A float may be rounded, but must not overflow. An integer must be exact."""
+    exact = torch.from_numpy(values.astype(np.float64 if values.dtype.kind == "f" else np.int64))
+    converted = exact.to(dtype)
+    if dtype.is_floating_point:
+        lost = converted.isfinite() != exact.isfinite()
+    else:
+        lost = converted.to(exact.dtype) != exact
+    if lost.any():
+        raise ValueError(f"its field {name!r} has values that {dtype} cannot hold")
+    return converted
+
+
 def read_mesh_and_fields(
     file: FileName, names: str | Iterable[str], dtype: torch.dtype = torch.float32
 ) -> tuple[Mesh, dict[str, torch.Tensor]]:
@@ -101,14 +114,7 @@ def read_mesh_and_fields(
         points = contents.points[kept]
         flat = np.ptp(points[:, 2]) == 0
         mesh = Mesh(torch.from_numpy(points[:, :2] if flat else points).to(dtype), edge_index)
-        fields = {}
-        for name in wanted:
-            values = field_at_points(contents, name)[kept]
-            exact = torch.from_numpy(values.astype(np.float64 if values.dtype.kind == "f" else np.int64))
-            fields[name] = exact.to(dtype)
-            if not dtype.is_floating_point and (fields[name].to(exact.dtype) != exact).any():
-                raise ValueError(f"its field {name!r} has values that {dtype} cannot hold")
-        return mesh, fields
+        return mesh, {name: as_tensor(field_at_points(contents, name)[kept], dtype, name) for name in wanted}
 
     return read_contents(file, use)
 

@@ -93,9 +93,11 @@ def add_fields(contents: Contents, sections: list[Numbers], node_tags: np.ndarra
             continue
         step, components, count = map(int, counts[:3])
         try:
-            steps[step, numbers.name, name].append(numbers.tagged_rows(count, components))
+            part = numbers.tagged_rows(count, components)
         except ValueError as error:  # the mesh and the other fields can still be read
             contents.field_faults[name] = f"is damaged: {error}"
+        else:
+            steps[step, numbers.name, name].append(part)
     for (_, section, name), parts in sorted(steps.items()):
         given, values = map(np.concatenate, zip(*parts, strict=True))
         rows = rows_of(node_tags if section == "NodeData" else element_tags, given)
@@ -124,6 +126,9 @@ def load_msh(path: Path) -> Contents:
                 corners = rows_of(table[:, 1:][:, : SHAPES[shape].corners], node_tags)
                 contents.blocks.append(Block(shape, corners, len(element_tags) + np.arange(len(table))))
                 element_tags = np.concatenate([element_tags, table[:, 0]])
+    for numbers in sections:
+        if numbers.name in ("Nodes", "Elements"):
+            numbers.finish()
     data = [numbers for numbers in sections if numbers.name in ("NodeData", "ElementData", "ElementNodeData")]
     add_fields(contents, data, node_tags, element_tags)
     return contents

@@ -31,7 +31,7 @@ class Numbers:
         if self.binary:
             return self.stream
         try:
-            return io.BytesIO(np.fromstring(self.stream.read(), sep=" ").tobytes())
+            return io.BytesIO(np.fromstring(self.stream.read().strip(), sep=" ").tobytes())
         except ValueError:
             raise ValueError(f"its ${self.name} section has something other than numbers") from None
 
@@ -41,6 +41,11 @@ class Numbers:
         if len(content) != int(count) * dtype.itemsize:
             raise ValueError(f"its ${self.name} section is cut short")
         return np.frombuffer(content, dtype)
+
+    def finish(self) -> None:
+        rest = self.numbers.read()
+        if rest.strip() if self.binary else rest:
+            raise ValueError(f"its ${self.name} section holds more than its counts promise")
 
     def ints(self, count: int) -> np.ndarray:
         return self.take(self.int_type, count).astype(np.int64)

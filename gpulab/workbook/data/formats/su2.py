@@ -8,6 +8,7 @@ import numpy as np
 
 from gpulab.workbook.data.cells import SHAPES, Block, Contents
 from gpulab.workbook.data.files import decode
+from gpulab.workbook.data.formats.vtk_cells import TURNED_WEDGE
 
 SHAPE_OF = {1: "vertex", 3: "line", 5: "triangle", 9: "quad", 10: "tetra", 12: "hexahedron", 13: "wedge", 14: "pyramid"}
 
@@ -36,7 +37,7 @@ def cell_blocks(lines: list[str]) -> list[Block]:
         shape = SHAPE_OF[number]
         corners = columns(rows, 1, SHAPES[shape].corners or 0, np.int64)
         if shape == "wedge":  # SU2 turns its triangles the other way, as VTK does
-            corners = corners[:, [0, 2, 1, 3, 5, 4]]
+            corners = corners[:, TURNED_WEDGE]
         blocks.append(Block(shape, corners, np.zeros(len(rows), np.int64)))
     return blocks
 

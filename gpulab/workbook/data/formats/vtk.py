@@ -25,25 +25,20 @@ def needs_pyvista(what: str) -> str:
     return f"{what} needs the extra gpulab[pyvista]. {INSTALL}"
 
 
-def read_grid(content: bytes, suffix: str) -> Any:
-    """VTK only reports a fault, and returns what it has read so far."""
+def read_grid(reader: Any, piece: int, pieces: int) -> Any:
+    """VTK only reports a fault, and returns what it has read so far. So does `pyvista.read`."""
     import pyvista
 
-    with (
-        temporary_copy(content, suffix) as copy,
-        pyvista.vtk_verbosity("off"),
-        pyvista.VtkErrorCatcher(send_to_logging=False) as catcher,
-        warnings.catch_warnings(action="ignore"),
-    ):
-        try:
-            loaded = pyvista.read(copy)
-        finally:
-            if catcher.events:
-                report = " ".join(catcher.events[0].alert.replace(str(copy), "").split())
-                raise ValueError(f"it is damaged or cut short. VTK reports: {report}")
-    if not isinstance(loaded, pyvista.DataSet):
-        raise ValueError(f"it holds a {type(loaded).__name__}, not one mesh")
-    return loaded.cast_to_unstructured_grid()
+    with pyvista.vtk_verbosity("off"), pyvista.VtkErrorCatcher(send_to_logging=False) as catcher:
+        reader.UpdatePiece(piece, pieces, 0)
+    if catcher.events:
+        report = " ".join(catcher.events[0].alert.replace(reader.GetFileName(), "").split())
+        raise ValueError(f"it is damaged or cut short. VTK reports: {report}")
+    with warnings.catch_warnings(action="ignore"):  # of fields with too few rows, which are refused by name
+        loaded = pyvista.wrap(reader.GetOutputDataObject(0))
+        if not isinstance(loaded, pyvista.DataSet):
+            raise ValueError("it holds no single mesh")
+        return loaded.cast_to_unstructured_grid()
 
 
 def offsets_and_values(lists: Any) -> tuple[np.ndarray, np.ndarray]:
@@ -63,7 +58,7 @@ def polyhedron_blocks(grid: Any) -> list[Block]:
 
 
 def contents_of(grid: Any) -> Contents:
-    contents = Contents(np.array(grid.points))
+    contents = Contents(np.array(grid.points), cell_count=grid.n_cells)
     for arrays, fields, rows in (
         (grid.point_data, contents.point_data, grid.n_points),
         (grid.cell_data, contents.cell_data, grid.n_cells),
@@ -88,10 +83,18 @@ def contents_of(grid: Any) -> Contents:
     return contents
 
 
+def load_with(reader: Any, content: bytes, pieces: int = 1) -> Contents:
+    """Each piece is read on its own. When VTK joins them, it gives later polyhedra the first piece's points."""
+    with temporary_copy(content, ".vtk") as copy:
+        reader.SetFileName(str(copy))
+        return join_pieces([contents_of(read_grid(reader, piece, pieces)) for piece in range(pieces)])
+
+
 def load_xml(content: bytes, suffix: str) -> Contents:
-    contents = contents_of(read_grid(content, suffix))
-    sizes = piece_counts(content, "NumberOfPoints")
-    return join_pieces(contents, sizes) if len(sizes) > 1 else contents
+    from vtkmodules.vtkIOXML import vtkXMLPolyDataReader, vtkXMLUnstructuredGridReader
+
+    reader = vtkXMLPolyDataReader() if suffix == ".vtp" else vtkXMLUnstructuredGridReader()
+    return load_with(reader, content, max(len(piece_counts(content, "NumberOfPoints")), 1))
 
 
 def load_vtp(path: Path) -> Contents:
@@ -109,7 +112,12 @@ def load_legacy_vtk(path: Path) -> Contents:
         raise ValueError("it does not start with '# vtk DataFile'")
     if not has_pyvista():
         raise ValueError(needs_pyvista("a legacy VTK file"))
-    return contents_of(read_grid(content, ".vtk"))
+    from vtkmodules.vtkIOLegacy import vtkDataSetReader
+
+    reader = vtkDataSetReader()
+    for kind in ("Scalars", "ColorScalars", "Vectors", "Normals", "Tensors", "TCoords", "Fields"):
+        getattr(reader, f"ReadAll{kind}On")()  # or it keeps only the first field of each kind
+    return load_with(reader, content)
 
 
 def save_with_pyvista(contents: Contents, path: Path) -> None:

@@ -20,7 +20,8 @@ TYPES_OF = {
 }
 SHAPE_OF = {number: shape for shape, numbers in TYPES_OF.items() for number in numbers}
 # Pixels and voxels list their corners row by row, and VTK turns a wedge's triangles the other way than meshio.
-CORNER_ORDER = {8: [0, 1, 3, 2], 11: [0, 1, 3, 2, 4, 5, 7, 6], 13: [0, 2, 1, 3, 5, 4]}
+TURNED_WEDGE = [0, 2, 1, 3, 5, 4]
+CORNER_ORDER = {8: [0, 1, 3, 2], 11: [0, 1, 3, 2, 4, 5, 7, 6]} | dict.fromkeys(TYPES_OF["wedge"], TURNED_WEDGE)
 
 
 def blocks_of_type(number: int, nodes: np.ndarray, cells: np.ndarray) -> list[Block]:

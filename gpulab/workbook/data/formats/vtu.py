@@ -13,6 +13,7 @@ import numpy as np
 from gpulab.workbook.data.cells import SHAPES, Block, Contents
 from gpulab.workbook.data.files import temporary_copy
 from gpulab.workbook.data.formats.vtk import INSTALL, has_pyvista, load_xml, needs_pyvista
+from gpulab.workbook.data.formats.vtk_cells import TURNED_WEDGE
 from gpulab.workbook.data.formats.vtk_xml import RAW_DATA, piece_counts, plain_xml
 
 LAGRANGE_SHAPES = {"curve": "line", "quadrilateral": "quad", "tetrahedron": "tetra"}
@@ -49,6 +50,8 @@ def contents_of(mesh: Any) -> Contents:
         shape = block.type.lower().removeprefix("vtk_lagrange_").rstrip("0123456789")
         shape = LAGRANGE_SHAPES.get(shape, shape)
         corners = block.data[:, : SHAPES[shape].corners].astype(np.int64)
+        if shape == "wedge" and block.type != "wedge":  # meshio turns only the plain ones
+            corners = corners[:, TURNED_WEDGE]
         alike.setdefault((shape, corners.shape[1]), []).append(Block(shape, corners, first + np.arange(len(block))))
         first += len(block)
     for (shape, _), blocks in alike.items():
