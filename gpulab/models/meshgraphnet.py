@@ -12,7 +12,7 @@ from gpulab.models import message_passing
 from gpulab.models.message_passing import GRAPHS, ONE_PIECE, Graph, Pieces
 from gpulab.models.physicsnemo_weights import copy_layers, read_model
 from gpulab.models.precision import HALVES, in_float32, product_dtype, safe_piece_size, safe_terms
-from gpulab.models.recompute import Step, Tensors, recomputed
+from gpulab.models.recompute import Step, Tensors, in_groups, in_turn, recomputed
 from gpulab.models.tracing import as_in_the_forward_pass, is_traced
 
 Norm = Callable[[int], nn.Module]
@@ -69,7 +69,7 @@ class MeshGraphNet(nn.Module):
     """Encode nodes and edges, pass messages `layers` times, decode the nodes.
 
     `backend` is `"dgl"`, `"pyg"` or `"fused"`: all share one `state_dict`. `norm` is called with the
-    width. `low_memory` keeps only each block's inputs, and runs the block again in the backward pass.
+    width. `low_memory` keeps the inputs of only a few blocks, and runs the blocks again in the backward pass.
     `activation` is `"relu"` or `"silu"`, and `aggregation` `"sum"` or `"mean"`: a `state_dict` records neither.
     """
 
@@ -134,20 +134,18 @@ class MeshGraphNet(nn.Module):
 
     def _run(self, graph: Graph, node_features: torch.Tensor, edge_features: torch.Tensor) -> torch.Tensor:
         run = recomputed if self.low_memory and torch.is_grad_enabled() else run_once
-        # The first blocks are recomputed last, when the others' inputs are gone, so they can go together.
-        blocks, leading = list(self.blocks), max(1, len(self.blocks) // 5)
+        first, *others = self.blocks
 
-        def encode_and_lead(graph: Graph, node_features: torch.Tensor, edge_features: torch.Tensor) -> Tensors:
+        # The encoders go with the first block, so that its input need not be kept.
+        def first_step(graph: Graph, node_features: torch.Tensor, edge_features: torch.Tensor) -> Tensors:
             encode = partial(run, self.edge_encoder, partial(mlp_step, self.edge_encoder), graph)
             edges = [encode(piece)[0] for piece in graph.split(edge_features)]
-            x = self.node_encoder(node_features)
-            for block in blocks[:leading]:
-                x, edges = block(graph, x, edges)
-            return x, *edges
+            return block_step(first, graph, self.node_encoder(node_features), *edges)
 
-        state = run(self, encode_and_lead, graph, node_features, edge_features)
-        for block in blocks[leading:]:
-            state = run(block, partial(block_step, block), graph, *state)
+        steps = [partial(run, self, first_step)] + [partial(run, block, partial(block_step, block)) for block in others]
+        state: Tensors = node_features, edge_features
+        for group in in_groups(steps):
+            state = run(self, partial(in_turn, group), graph, *state) if len(group) > 1 else group[0](graph, *state)
         return run(self.decoder, partial(mlp_step, self.decoder), graph, state[0])[0]
 
     def _check_shapes(self, node_features: torch.Tensor, edge_features: torch.Tensor, edge_index: torch.Tensor) -> None:

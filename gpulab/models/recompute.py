@@ -4,6 +4,8 @@
 """
 
 import contextlib
+import ctypes
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
@@ -14,11 +16,12 @@ from torch.utils.checkpoint import checkpoint, get_device_states, set_device_sta
 
 from gpulab.layers.layer_norm import in_forward_mode
 from gpulab.models.message_passing import Graph
-from gpulab.models.tracing import as_in_the_forward_pass
+from gpulab.models.tracing import as_in_the_forward_pass, is_traced
 
 Tensors = Sequence[torch.Tensor]
 Step = Callable[..., Tensors]
 Slot = tuple[dict[str, Any], str]  # where a module keeps a parameter or a buffer
+MAPPED_BYTES = 2**25  # glibc never grows its heap for a block of this size, but maps fresh pages
 
 
 def slots_of(module: nn.Module) -> list[Slot]:
@@ -42,6 +45,15 @@ def holding(slots: list[Slot], weights: Tensors) -> Iterator[None]:
             table[name] = own
 
 
+def trim_heap(inputs: Tensors) -> None:
+    """Large tensors that land in holes of the C heap stay resident once freed: 1.5 GB of them at 1.2 million edges."""
+    if is_traced() or sys.platform != "linux":
+        return
+    if any(tensor.is_cpu and tensor.nbytes >= MAPPED_BYTES for tensor in inputs):
+        with contextlib.suppress(AttributeError):  # only glibc has it
+            ctypes.CDLL(None).malloc_trim(0)
+
+
 def recomputed(module: nn.Module, step: Step, graph: Graph, *inputs: torch.Tensor) -> Tensors:
     """`step(graph, *inputs)`, which uses the weights of `module`."""
     if in_forward_mode():  # torch cannot nest it through a custom function, and returns zeros
@@ -50,6 +62,7 @@ def recomputed(module: nn.Module, step: Step, graph: Graph, *inputs: torch.Tenso
     weights = [table[name] for table, name in slots]
 
     def with_first_weights(*inputs: torch.Tensor) -> Tensors:
+        trim_heap(inputs)
         with holding(slots, weights), as_in_the_forward_pass(module, *inputs):
             return step(graph, *inputs)
 
@@ -62,6 +75,29 @@ def recomputed(module: nn.Module, step: Step, graph: Graph, *inputs: torch.Tenso
         return Recomputed.apply(from_arguments, again, graph.edge_index, *weights, *inputs)
     # Tensors are passed one by one, so that checkpointing frees them as the backward pass goes.
     return checkpoint(with_first_weights, *inputs, use_reentrant=False)
+
+
+def in_groups(steps: list[Step]) -> list[list[Step]]:
+    """Groups to recompute as a whole, and then step by step: 15 steps become groups of 5, 4, 3, 2 and 1.
+
+    The backward pass of a group holds the inputs of its own steps and of the groups before it. So each group
+    can be one step longer than the next, and about sqrt(2 n) inputs are alive in place of n.
+    """
+    if torch.compiler.is_compiling():  # it recomputes nothing twice, so would hold a group's activations all at once
+        leading = max(1, len(steps) // 5)
+        return [steps[:leading]] + [[step] for step in steps[leading:]]
+    groups: list[list[Step]] = []
+    while steps:
+        length = len(groups) + 1
+        groups.insert(0, steps[-length:])
+        steps = steps[:-length]
+    return groups
+
+
+def in_turn(steps: list[Step], graph: Graph, *state: torch.Tensor) -> Tensors:
+    for step in steps:
+        state = tuple(step(graph, *state))
+    return state
 
 
 def as_it_runs_now(step: Step, x: torch.Tensor) -> Step:

@@ -1,15 +1,19 @@
 """`low_memory` must run each block again with the weights that it first ran with, and keep little meanwhile."""
 
 import copy
+import itertools
+import platform
 
+import psutil
 import pytest
 import torch
 from torch import nn
 from torch.func import functional_call
 from torch.multiprocessing.reductions import StorageWeakRef
+from torch.profiler import ProfilerActivity, profile
 from torch.utils.checkpoint import checkpoint
 
-from gpulab.models import MeshGraphNet
+from gpulab.models import MeshGraphNet, message_passing, recompute
 from tests.helpers import rand
 from tests.models.test_meshgraphnet import by_definition, problem
 
@@ -121,7 +125,61 @@ def test_lent_weights_keep_the_saving(transformed):
         torch.func.grad(loss)(lent) if transformed else loss(lent).backward()
         return max(counts)
 
-    assert most_alive(False) == 10 and most_alive(True) == 2  # the two leading blocks go together
+    assert most_alive(False) == 10 and most_alive(True) == 1
+
+
+def test_the_published_size_fits_in_7_gb(monkeypatch):
+    """Counts the bytes at 200,400 nodes and 1.2 million edges, from a 200th of the rows in every tensor and piece."""
+    monkeypatch.setattr(message_passing, "PIECE_VALUES", {"cuda": message_passing.PIECE_VALUES["cuda"] // 200})
+    model = MeshGraphNet(6, 3, 3, low_memory=True)
+    inputs = rand(1002, 6), rand(6000, 3), (rand(2, 6000) * 1002).long()
+    for weight in model.parameters():  # made before the count, since they do not grow with the mesh
+        weight.grad = torch.zeros_like(weight)
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as trace:
+        model(*inputs).sum().backward()
+    events = sorted(trace.profiler.kineto_results.events(), key=lambda event: event.start_ns())
+    in_use = list(itertools.accumulate(event.nbytes() for event in events if event.name() == "[memory]"))
+    assert 4 * 614e6 < 200 * max(in_use) < 7e9  # one block alone needs four edge tensors
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="about glibc's heap")
+def test_a_large_step_gives_the_heaps_free_pages_back(monkeypatch):
+    monkeypatch.setattr(recompute, "MAPPED_BYTES", 90 * 8 * 8)  # one edge tensor
+    model, *inputs = problem("random", "cpu", low_memory=True)
+    model(*inputs).sum().backward()
+    kept = [b"x" * 50_000 for _ in range(4000)][::20]  # the holes between these stay resident
+    before = psutil.Process().memory_info().rss
+    model(*inputs)
+    assert before - psutil.Process().memory_info().rss > 0.5 * 50_000 * (4000 - len(kept))
+
+
+def test_the_published_depth_takes_ten_more_runs_of_a_block():
+    model, runs = MeshGraphNet(4, 3, 2, hidden=8, low_memory=True), []
+    for block in model.blocks:
+        block.register_forward_pre_hook(lambda block, inputs: runs.append(block))
+    model(rand(20, 4), rand(90, 3), (rand(2, 90) * 20).long()).sum().backward()
+    assert len(runs) == 2 * 15 + 10
+
+
+@pytest.mark.parametrize("layers", [1, 2, 4, 7, 15])
+@pytest.mark.parametrize("transformed", [False, True])
+def test_every_depth_has_the_plain_models_gradients(device, monkeypatch, layers, transformed):
+    """Dropout in place of the norm shows whether every run of a block draws the same random numbers."""
+    monkeypatch.setattr(message_passing, "PIECE_VALUES", {"cpu": 8 * 32, "cuda": 8 * 32})
+    inputs = problem("random", device)[1:]
+    model = MeshGraphNet(4, 3, 2, hidden=8, layers=layers, norm=lambda width: nn.Dropout(0.3)).to(device, torch.float64)
+    weights, results = dict(model.named_parameters()), []
+
+    def loss(weights):
+        return functional_call(model, weights, inputs).sin().sum()
+
+    for model.low_memory in (True, False):
+        torch.manual_seed(1)
+        if transformed:
+            results.append(torch.func.grad(loss)(weights))
+        else:
+            results.append(torch.autograd.grad(loss(weights), [*inputs[:2], *weights.values()]))
+    torch.testing.assert_close(*results)
 
 
 def test_an_input_that_changed_since_the_forward_pass_is_refused():
