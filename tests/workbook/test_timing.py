@@ -1,3 +1,4 @@
+import subprocess
 import sys
 
 import pytest
@@ -40,7 +41,82 @@ def test_a_sweep_drops_what_would_take_too_long(clock):
 def test_running_out_of_memory_is_a_result():
     timings = sweep(lambda n: {"ones": lambda: torch.ones(n)}, [10, 10**9, 10**10], memory_budget=2e8)
     assert [m.status for m in timings.measurements] == ["ok", "out of memory", "out of memory"]
-    assert len(torch.empty(10**8)) == 10**8  # the cap is gone again
+    assert len(torch.empty(10**9)) == 10**9  # the cap is gone again
+
+
+def test_a_function_that_is_a_little_over_its_budget_is_out_of_memory():
+    timings = compare({"40 MB": lambda: torch.ones(10**7), "120 MB": lambda: torch.ones(3 * 10**7)}, memory_budget=8e7)
+    assert [m.status for m in timings.measurements] == ["ok", "out of memory"]
+
+
+@pytest.mark.parametrize("warmup, calls", [(0, 4), (1, 4), (2, 5)])
+def test_the_call_that_checks_the_budget_is_the_first_warm_up(clock, warmup, calls):
+    timings = compare({"a": lambda: clock.append(("a", 1))}, repeats=3, warmup=warmup, memory_budget=1e8)
+    assert len(clock) == calls and timings["a"].seconds == [1, 1, 1]
+
+
+@pytest.mark.parametrize("budget", [-1, float("nan")])
+def test_a_budget_must_be_positive(budget):
+    with pytest.raises(ValueError, match="memory_budget must be a positive"):
+        compare({"a": int}, memory_budget=budget)
+
+
+COLD_START = """
+import threading, torch, warp as wp
+from scipy.spatial import KDTree
+from gpulab import workbook as wb
+
+wp.config.kernel_cache_dir = "cache"
+wp.init()
+
+
+def cold_kernel():
+    @wp.kernel(module="unique")
+    def count(out: wp.array(dtype=float), step: float):
+        out[wp.tid()] += step * wp.static(float(len(contenders)))
+
+    return lambda: wp.launch(count, 4, [wp.zeros(4, device="cpu"), 1.0], device="cpu")
+
+
+def with_no_memory_left(function):
+    def fill_and_call():
+        held = []
+        try:
+            while True:
+                held.append(torch.empty(2**21, dtype=torch.uint8))
+        except RuntimeError:
+            held.pop()
+        function()
+
+    return fill_and_call
+
+
+def start_a_huge_thread():
+    usual = threading.stack_size(2**34)
+    try:
+        threading.Thread(target=int).start()
+    finally:
+        threading.stack_size(usual)
+
+
+points = torch.rand(100, 3)
+contenders = {"threads": lambda: KDTree(points).query(points, workers=4), "torch": lambda: torch.ones(10**5).sum()}
+contenders["kernel"] = cold_kernel()
+contenders["full, kernel"] = with_no_memory_left(cold_kernel())
+contenders["huge thread"] = start_a_huge_thread
+for budget in (5e6, 2e7):
+    timings = wb.compare(contenders, repeats=1, memory_budget=budget)
+    print("statuses:", [measurement.status for measurement in timings.measurements])
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the cap is for Linux")
+def test_a_small_budget_lets_a_fresh_process_compile_and_start_threads(tmp_path):
+    (tmp_path / "cold.py").write_text(COLD_START)
+    command = [sys.executable, "cold.py"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=False, timeout=300)
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.count("statuses: ['ok', 'ok', 'ok', 'ok', 'out of memory']") == 2, done.stdout
 
 
 def test_other_errors_are_raised_unless_asked_to_go_on():

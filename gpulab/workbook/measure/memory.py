@@ -3,15 +3,30 @@
 import contextlib
 import ctypes
 import gc
+import math
+import os
 import sys
 import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from unittest import mock
 
 import psutil
 import torch
 
 from gpulab.workbook.measure.machine import Device
+
+# Bytes that the cap allows beyond a budget: for compilers and libraries' buffers, and for threads' stacks.
+HEADROOM = 2**29 + 2**25 * (os.cpu_count() or 1)
+REFUSALS = (
+    "can't allocate memory",
+    "Cannot allocate memory",
+    "Failed to allocate",
+    "can't start new thread",
+    "bad_alloc",
+    "out of memory",
+    "half of the device's memory",
+)
 
 
 def release_memory() -> None:
@@ -59,22 +74,49 @@ def available_memory() -> int:
 
 
 @contextlib.contextmanager
-def memory_cap(device: Device, budget: float | None) -> Iterator[None]:
-    """Linux grants allocations that it cannot back, then kills the process. Under this cap they raise."""
-    if sys.platform != "linux" or torch.device(device).type != "cpu":
+def data_limit(limit: int | None) -> Iterator[None]:
+    """Linux refuses to grow the process's writable memory past `limit` bytes. `None` allows all that it may have."""
+    if sys.platform != "linux":
         yield
         return
     import resource
 
     soft, hard = resource.getrlimit(resource.RLIMIT_DATA)
-    cap = psutil.Process().memory_info().data + int(min(0.9 * available_memory(), budget or float("inf")))
-    resource.setrlimit(resource.RLIMIT_DATA, (cap if soft == resource.RLIM_INFINITY else min(cap, soft), hard))
+    if limit is None:
+        limit = hard
+    elif soft != resource.RLIM_INFINITY:
+        limit = min(limit, soft)
+    resource.setrlimit(resource.RLIMIT_DATA, (limit, hard))
     try:
         yield
     finally:
         resource.setrlimit(resource.RLIMIT_DATA, (soft, hard))
 
 
+def memory_cap(device: Device, budget: float | None) -> contextlib.AbstractContextManager[None]:
+    """Linux grants allocations that it cannot back, then kills the process. Under this cap they raise.
+
+    The cap stops a function that is far over its budget. `fits_in` finds one that is a little over.
+    """
+    if sys.platform != "linux" or torch.device(device).type != "cpu":
+        return contextlib.nullcontext()
+    torch.ones(2**18).sum()  # starts torch's threads, since OpenMP ends the process if it cannot
+    room = min(0.9 * available_memory(), (budget or math.inf) + HEADROOM)
+    return data_limit(psutil.Process().memory_info().data + int(room))
+
+
+def uncapped_compiler() -> contextlib.AbstractContextManager[object]:
+    """A first launch compiles, and Warp's compiler ends the process if the function has left it no memory."""
+    if (warp := sys.modules.get("warp")) is None:
+        return contextlib.nullcontext()
+    return mock.patch.object(warp, "launch", data_limit(None)(warp.launch))
+
+
+def fits_in(budget: float, function: Callable[[], object]) -> bool:
+    """A first call that goes over may only have compiled or imported something, so it gets a second try."""
+    with uncapped_compiler():
+        return peak_memory(function) <= budget or peak_memory(function) <= budget
+
+
 def is_out_of_memory(error: Exception) -> bool:
-    signs = ("can't allocate memory", "bad_alloc", "out of memory", "half of the device's memory")
-    return isinstance(error, (MemoryError, torch.OutOfMemoryError)) or any(sign in str(error) for sign in signs)
+    return isinstance(error, (MemoryError, torch.OutOfMemoryError)) or any(sign in str(error) for sign in REFUSALS)

@@ -1,5 +1,6 @@
 """Honest timing: warm up, wait for the device, take turns, report the median and the spread."""
 
+import itertools
 import statistics
 import time
 from collections.abc import Callable, Iterable, Mapping
@@ -10,7 +11,7 @@ import torch
 from tqdm import tqdm
 
 from gpulab.workbook.measure.machine import Device, hardware, synchronize
-from gpulab.workbook.measure.memory import is_out_of_memory, memory_cap, peak_memory
+from gpulab.workbook.measure.memory import fits_in, is_out_of_memory, memory_cap, peak_memory
 from gpulab.workbook.measure.report import ShownAsTable, Table, format_bytes, format_seconds
 
 # A function to time, or the reason why there is none on this machine.
@@ -98,34 +99,45 @@ def compare(
 
     Running out of memory (on the CPU, of `memory_budget` bytes) is recorded, and so is any other
     error with `keep_going`. `memory` adds one call that measures the peak, and that is timed only if
-    `repeats` is 0.
+    `repeats` is 0. The budget is checked in an untimed first call, and compiling does not count against it.
     """
     if repeats < (0 if memory else 1) or warmup < 0:
         raise ValueError(f"repeats must be at least 1 and warmup at least 0, got {repeats} and {warmup}")
+    if memory_budget is not None and not memory_budget >= 0:
+        raise ValueError(f"memory_budget must be a positive number of bytes, got {memory_budget}")
+    turns = ["warm up"] * warmup + ["time"] * repeats + ["memory"] * memory
+    if memory_budget and torch.device(device).type == "cpu":
+        turns = ["budget", *turns[1:]] if warmup else ["budget", *turns]  # it serves as the first warm-up
+
+    def take_turn(turn: str, function: Callable[[], object], result: Measurement) -> None:
+        if turn == "budget":
+            result.status = "ok" if fits_in(memory_budget or 0, function) else "out of memory"
+        elif turn == "warm up":
+            time_once(function, device)
+        elif turn == "time":
+            result.seconds.append(time_once(function, device))
+        else:
+            start = time.perf_counter()
+            result.peak_bytes = peak_memory(function, device)
+            synchronize(device)
+            result.seconds = result.seconds or [time.perf_counter() - start]
+
     results = {name: Measurement(name) for name in contenders}
     with memory_cap(device, memory_budget):
-        for turn in ["warm up"] * warmup + ["time"] * repeats + ["memory"] * memory:
-            for name, function in contenders.items():
-                result = results[name]
-                if isinstance(function, str):
-                    result.status, result.reason = "not available", function
-                elif result.status == "ok":
-                    try:
-                        if turn == "memory":
-                            start = time.perf_counter()
-                            result.peak_bytes = peak_memory(function, device)
-                            synchronize(device)
-                            result.seconds = result.seconds or [time.perf_counter() - start]
-                        else:
-                            elapsed = time_once(function, device)
-                            result.seconds += [elapsed] * (turn == "time")
-                    except Exception as error:
-                        if is_out_of_memory(error):
-                            result.status = "out of memory"
-                        elif keep_going:
-                            result.status, result.reason = "failed", f"{type(error).__name__}: {error}"
-                        else:
-                            raise
+        for turn, (name, function) in itertools.product(turns, contenders.items()):
+            result = results[name]
+            if isinstance(function, str):
+                result.status, result.reason = "not available", function
+            elif result.status == "ok":
+                try:
+                    take_turn(turn, function, result)
+                except Exception as error:
+                    if is_out_of_memory(error):
+                        result.status = "out of memory"
+                    elif keep_going:
+                        result.status, result.reason = "failed", f"{type(error).__name__}: {error}"
+                    else:
+                        raise
     return Timings(list(results.values()), hardware(device))
 
 
