@@ -45,17 +45,13 @@ class Structure(NamedTuple):
 
 def load_structure(load: Callable[[Path], "Atoms"], dtype: torch.dtype, path: Path) -> Structure:
     atoms = load(path)
-    if dummies := np.count_nonzero(atoms.numbers == 0):
-        warnings.warn(f"left out {dummies:,} virtual sites or dummy atoms", stacklevel=1)
-    real = atoms.numbers != 0
-    numbers, positions = atoms.numbers[real], atoms.positions[real]
-    if len(numbers) == 0:
+    if len(atoms) == 0:
         raise ValueError("it holds no atoms")
-    if not np.isfinite(positions).all():
-        raise ValueError(f"atom {np.isfinite(positions).all(1).argmin()} is not finite")
+    if not np.isfinite(atoms.positions).all():
+        raise ValueError(f"atom {np.isfinite(atoms.positions).all(1).argmin()} is not finite")
     if not np.isfinite(atoms.cell.array).all():
         raise ValueError("its cell is not finite")
-    structure = Structure(torch.tensor(numbers, dtype=torch.int64), torch.tensor(positions, dtype=dtype))
+    structure = Structure(torch.tensor(atoms.numbers, dtype=torch.int64), torch.tensor(atoms.positions, dtype=dtype))
     if not atoms.pbc.any() or not atoms.cell.array.any():
         return structure
     return structure._replace(cell=torch.tensor(atoms.cell.array, dtype=dtype), pbc=tuple(atoms.pbc.tolist()))

@@ -1,13 +1,12 @@
-"""The CIF files of small molecules and minerals: ASE reads the sites, and their symmetry fills the cell.
+"""The CIF files of small molecules and minerals, through ASE.
 
-`ase.io.read` would fill it too. But it ignores the setting of a space group that is only named, refuses older names
-such as F m 3 m, and takes time that grows with the square of the number of sites.
+Left alone, ASE reads the type FE3+ as fluorine, and refuses or misapplies a space group that is not in its standard
+setting. So it gets the sites again, with plain symbols and a list of the symmetry operations.
 """
 
 import io
 import re
 import warnings
-from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
@@ -18,38 +17,39 @@ from ase.data import atomic_numbers
 from ase.io.cif import CIFBlock, parse_cif
 from scipy.spatial import KDTree
 
+from gpulab.workbook.data.atoms.frames import first_frame
 from gpulab.workbook.data.atoms.mmcif import load_mmcif
 
+FRACTIONS = ["_atom_site_fract_x", "_atom_site_fract_y", "_atom_site_fract_z"]
 SAME_PLACE = 1e-3  # in fractions of the cell, as in ASE
 
 
 def column(block: CIFBlock, *tags: str) -> list[Any]:
     """The values of the first of these tags that has any. CIF writes ? or . for none."""
     for tag in tags:
-        values = block.get(tag, [])
-        values = [None if value in ("?", ".", "") else value for value in np.array(values, object, ndmin=1)]
-        if any(value is not None for value in values):
+        values = np.array(block.get(tag, []), object, ndmin=1).tolist()
+        if any(value not in ("?", ".", "") for value in values):
             return values
     return []
 
 
 def element(label: str) -> str:
     """From a type such as FE3+, or a label such as Cl1, H2A or Ow."""
-    label = label.capitalize()
-    for symbol in (label[:2], label[:1]):
+    for symbol in (label[:2].capitalize(), label[:1].upper()):
         if atomic_numbers.get(symbol):
             return symbol
-    if re.match(r"D(?![a-z])", label):
+    if re.match(r"D(?![A-Za-z])", label):
         return "H"
     raise ValueError(f"cannot tell the element of site {label!r}")
 
 
 def site_elements(block: CIFBlock) -> list[str]:
     if types := column(block, "_atom_site_type_symbol"):
-        return [element(str(symbol or "?")) for symbol in types]
-    # In a label, only a small letter belongs to the symbol: CA1 is a carbon. The exceptions are common capitals.
-    labels = [str(label) for label in column(block, "_atom_site_label")]
-    labels = [re.sub(r"^([HCNOP])(?![LURI])[A-Z].*", r"\1", label) for label in labels]
+        return [element(str(symbol)) for symbol in types]
+    # A second capital often only marks the site: CA1 and HO2 are carbon and hydrogen, though CL1 and NI1 are not.
+    labels = [re.sub(r"^([HCNOP])(?![LURI])[A-Z].*", r"\1", str(label)) for label in column(block, "_atom_site_label")]
+    if not labels:
+        raise ValueError("it has neither _atom_site_type_symbol nor _atom_site_label to tell the elements from")
     return [element(re.sub("^Wat", "O", label)) for label in labels]
 
 
@@ -60,7 +60,7 @@ def symmetry_operations(block: CIFBlock) -> list[gemmi.Op]:
         return list(gemmi.symops_from_hall(hall[0]))
     names = column(block, "_space_group_name_h-m_alt", "_symmetry_space_group_name_h-m")
     names += column(block, "_space_group_it_number", "_symmetry_int_tables_number")
-    name = re.sub("[()]", "", str(names[0])) if names else "P 1"
+    name = re.sub(r"[()]|\{.*", "", str(names[0])) if names else "P 1"
     origin = column(block, "_space_group_it_coordinate_system_code", "_symmetry_space_group_setting")
     alpha, _, gamma = block.get_cell().angles()  # they tell rhombohedral axes from hexagonal ones
     group = gemmi.find_spacegroup_by_name(name, alpha, gamma, prefer="2" if origin in ([2], ["2"]) else "1")
@@ -69,69 +69,56 @@ def symmetry_operations(block: CIFBlock) -> list[gemmi.Op]:
     return list(group.operations())
 
 
-def major_component(block: CIFBlock, occupancies: np.ndarray) -> np.ndarray:
-    """A mask of the sites that stay when each disordered part keeps only its most occupied group."""
-    groups = column(block, "_atom_site_disorder_group") or [None] * len(occupancies)
-    assemblies = column(block, "_atom_site_disorder_assembly") or [None] * len(occupancies)
-    shares: dict[Any, dict[Any, float]] = defaultdict(dict)
-    for assembly, group, occupancy in zip(assemblies, groups, occupancies, strict=True):
-        if group:
-            shares[assembly].setdefault(group, occupancy)
-    major = {assembly: max(share, key=share.__getitem__) for assembly, share in shares.items()}
-    chosen = [not group or group == major[assembly] for assembly, group in zip(assemblies, groups, strict=True)]
-    is_mostly_there = (occupancies > 0.5) & (occupancies < 1)  # separate parts often share one unnamed assembly
-    return (np.array(chosen) | is_mostly_there) & (occupancies > 0)
-
-
-def fill_cell(sites: Atoms, operations: list[gemmi.Op], occupancies: np.ndarray) -> Atoms:
-    """Each site's images. Of those that fall on one place, the most occupied stays."""
-    matrices = np.array([operation.float_seitz() for operation in operations])
-    rotated = np.einsum("oij,sj->soi", matrices[:, :3, :3], sites.get_scaled_positions())
-    images = (rotated + matrices[:, :3, 3]).reshape(-1, 3) % 1
-    images[images == 1] = 0  # a tiny negative number wraps to exactly 1
-    source = np.arange(len(sites)).repeat(len(operations))
-
-    earlier, later = KDTree(images, boxsize=1).query_pairs(SAME_PLACE, p=np.inf, output_type="ndarray").T
-    kept = np.ones(len(images), bool)
-    kept[np.where(occupancies[source[later]] > occupancies[source[earlier]], earlier, later)] = False
-    return Atoms(sites.numbers[source[kept]], scaled_positions=images[kept], cell=sites.cell, pbc=True)
-
-
-def read_sites(block: CIFBlock) -> Atoms:
-    for tag in (*block.cell_tags, *(f"_atom_site_{kind}_{axis}" for kind in ("fract", "cartn") for axis in "xyz")):
-        if any(isinstance(value, str) for value in np.array(block.get(tag, []), object, ndmin=1)):
-            raise ValueError(f"{tag} has a value that is not a number")
-    if "_atom_site_fract_x" in block and block.get_cellpar() is None:
-        missing = next(tag for tag in block.cell_tags if tag not in block)
-        raise ValueError(f"its coordinates are fractions of a cell, but it lacks {missing}")
-    tags: dict[str, Any] = {**block, "_atom_site_type_symbol": site_elements(block)}
-    return CIFBlock(block.name, tags).get_unsymmetrized_structure()
+def first_block(text: str) -> CIFBlock:
+    stripped = "\n".join(line.strip() for line in text.split("\n"))  # a line of spaces would end a loop
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "Wrong number")  # ASE would drop the row
+        try:
+            parsed = list(parse_cif(io.StringIO(stripped)))
+        except UserWarning as fault:
+            raise ValueError(f"a row of a loop has too many or too few values. {fault}") from None
+    blocks = [block for block in parsed if column(block, FRACTIONS[0], "_atom_site_cartn_x")]
+    if not blocks:
+        raise ValueError("it holds no atoms: no block has _atom_site coordinates")
+    if len(blocks) > 1:
+        warnings.warn(f"it holds {len(blocks)} structures, and only the first, {blocks[0].name}, is read", stacklevel=1)
+    if FRACTIONS[0] in blocks[0]:
+        for tag in (*CIFBlock.cell_tags, *FRACTIONS):
+            values = column(blocks[0], tag)
+            if not values or any(isinstance(value, str) for value in values):
+                raise ValueError(f"{tag} is missing, or has a value that is not a number")
+        if blocks[0].get_cell().rank < 3:
+            raise ValueError("its cell has no volume")
+    return blocks[0]
 
 
 def load_cif(path: Path) -> Atoms:
-    """Both kinds of file end in .cif. Only mmCIF has a dot in its tags."""
     text = path.read_text(encoding="utf-8")
-    if re.search(r"(?im)^[ \t]*(loop_\s+)?_atom_site\.", text):
+    if re.search(r"(?im)^[ \t]*(loop_\s+)?_atom_site\.", text):  # mmCIF, too, ends in .cif, but has a dot in its tags
         return load_mmcif(path)
-    stripped = "\n".join(line.strip() for line in text.split("\n"))  # a line of spaces would end a loop
-    parsed = parse_cif(io.StringIO(stripped))
-    blocks = [block for block in parsed if "_atom_site_fract_x" in block or "_atom_site_cartn_x" in block]
-    if not blocks:
-        raise ValueError("it holds no atoms: no block has _atom_site coordinates")
-    block = blocks[0]
-    if len(blocks) > 1:
-        warnings.warn(f"it holds {len(blocks)} structures, and only the first, {block.name}, is read", stacklevel=1)
-
-    sites = read_sites(block)
-    stated = column(block, "_atom_site_occupancy") or [None] * len(sites)
-    occupancies = np.array([1 if value is None else value for value in stated], float)
-    kept = major_component(block, occupancies)
-    if (occupancies < 1).any() or not kept.all():
+    block = first_block(text)
+    symbols: Any = site_elements(block)
+    sites = CIFBlock(block.name, {**block, "_atom_site_type_symbol": symbols}).get_unsymmetrized_structure()
+    stated = column(block, "_atom_site_occupancy") or [1] * len(sites)
+    occupancies = [1 if isinstance(share, str) else share for share in stated]
+    if min(occupancies) < 1:
         warnings.warn(
-            "it is disordered. Of sites that share a place or a disorder assembly, only the most occupied are kept. "
-            "Other partly occupied sites count as whole atoms, and may overlap",
+            "it is disordered: partly occupied sites count as whole atoms, and may overlap. "
+            "A place that several share gets the most occupied",
             stacklevel=1,
         )
     if not sites.cell.rank:
-        return sites[kept]
-    return fill_cell(sites[kept], symmetry_operations(block), occupancies[kept])
+        return sites
+
+    operations = symmetry_operations(block)
+    sites.pbc = True
+    fractions = sites.get_scaled_positions()
+    if len(operations) == 1 and not KDTree(fractions, boxsize=1).query_pairs(SAME_PLACE, p=np.inf):
+        sites.set_scaled_positions(fractions)
+        return sites  # there is nothing to add or merge, and ASE would compare every pair of sites
+    lines = ["data_sites", "_space_group_it_number 1", *(f"{tag} {block[tag]}" for tag in block.cell_tags)]
+    lines += ["loop_", "_space_group_symop_operation_xyz", *(operation.triplet() for operation in operations)]
+    lines += ["loop_", "_atom_site_type_symbol", *FRACTIONS, "_atom_site_occupancy"]
+    for symbol, (x, y, z), share in zip(symbols, fractions, occupancies, strict=True):
+        lines.append(f"{symbol} {x} {y} {z} {share}")
+    return first_frame(lines, "cif")

@@ -11,7 +11,9 @@ CHARMM_IONS |= {"RUB": "Rb", "MAG": "Mg", "CAD": "Cd"}
 ONE_LETTER = ("H", "C", "N", "O", "S", "P", "F", "I", "B", "K")
 NEVER_ONE_LETTER = ("CL", "BR", "FE", "ZN", "MG", "MN", "SE", "SI")
 HYDROGEN_NAMES = ("Ho", "He", "Hg", "Hf", "Hs")  # programs copy them from the name to the element column
-BEADS = ("BB", "BAS")  # the backbone of a Martini protein
+AMINO_ACIDS = {"ALA", "ARG", "ASN", "ASP", "CYS", "GLN", "GLU", "GLY", "HIS", "ILE"}
+AMINO_ACIDS |= {"LEU", "LYS", "MET", "PHE", "PRO", "SER", "THR", "TRP", "TYR", "VAL"}
+BEADS = ("BB", "BAS", "PO4", "GL1")  # of Martini's proteins and lipids
 
 
 def letters_of(name: str) -> str:
@@ -34,7 +36,7 @@ def element(site: Site, trust_case: bool) -> str:
     first, two = letters[:1], letters[:2].capitalize()
     if atomic_numbers.get(two):
         by_column = site.hetero and site.flush_left and first != "H"
-        by_case = trust_case and len(two) == 2 and site.name.startswith(two)
+        by_case = trust_case and len(two) == 2 and site.name.startswith(two) and first != "H"
         by_name = len(letters) == 2 and (alone or letters in NEVER_ONE_LETTER or first not in (*ONE_LETTER, "D"))
         if by_column or by_case or by_name:
             return two
@@ -43,11 +45,11 @@ def element(site: Site, trust_case: bool) -> str:
     if first in ONE_LETTER:
         return first
     place = f" in residue {site.residue!r}" if site.residue else ""
-    raise ValueError(f"cannot tell the element of atom {site.name!r}{place} from its name")
+    raise ValueError(f"cannot tell the element of atom {site.name!r}{place}: start its name with its symbol")
 
 
 def elements(sites: list[Site]) -> list[str]:
-    # Cu1 is copper and Ca1 calcium, unless the file also has names like Cb, which show that case means nothing.
-    mixed_case = {site.name[:2] for site in sites if re.match("[A-Z][a-z]", site.name)}
-    trust_case = mixed_case <= atomic_numbers.keys()
+    # Cu1 is copper and Ca1 calcium, unless a name like Cb, or an amino acid's Ca, shows that case means nothing.
+    mixed_case = [site for site in sites if re.match("[A-Z][a-z]", site.name)]
+    trust_case = all(site.name[:2] in atomic_numbers and site.residue.upper() not in AMINO_ACIDS for site in mixed_case)
     return [element(site, trust_case) for site in sites]

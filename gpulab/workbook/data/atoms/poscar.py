@@ -33,22 +33,24 @@ def load_poscar(path: Path) -> Atoms:
     lines = text.strip().split("\n")
     if re.match(r"\s*\n *[-\d. \t]+\n", text):  # a blank title, and then the scale
         lines.insert(0, "")
-    if len(lines) < 8:
-        raise ValueError("it is cut short: a POSCAR has a title, a scale, a cell, counts, a mode and the atoms")
-    if counts := leading_counts(lines[5]):
-        lines.insert(5, " ".join(symbols_in_title(lines[0], counts)))
-    elif not (counts := leading_counts(lines[6])):
-        raise ValueError(f"line 6 or 7 must count the atoms of each element, but line 7 is {lines[6]!r}")
+    header, body = lines[:5], lines[5:]
 
-    symbols = [re.split("[_/]", word)[0] for word in lines[5].split()[: len(counts)]]  # as in Fe_pv/1a2b3c
+    # VASP wraps the names and the counts after 20 of each.
+    name_lines = list(itertools.takewhile(lambda line: not leading_counts(line), body))
+    count_lines = body[len(name_lines) :][: max(len(name_lines), 1)]
+    counts = [count for line in count_lines for count in leading_counts(line)]
+    if not counts:
+        raise ValueError("after the title, the scale and the cell, no line counts the atoms of each element")
+    names = " ".join(name_lines).split()[: len(counts)] or symbols_in_title(header[0], counts)
+    symbols = [re.split("[_/]", name)[0] for name in names]  # as in Fe_pv/1a2b3c
     if len(symbols) < len(counts) or not all(symbol in atomic_numbers for symbol in symbols):
-        raise ValueError(f"line 6 must name an element for each of the {len(counts)} counts, but is {lines[5]!r}")
-    lines[5:7] = [" ".join(symbols), " ".join(map(str, counts))]
+        raise ValueError(f"line 6 must name an element for each of the {len(counts)} counts, but is {body[0]!r}")
 
-    start = 9 if lines[7].strip().lower().startswith("s") else 8  # "Selective dynamics" takes a line
-    rows = list(itertools.takewhile(str.strip, lines[start : start + sum(counts)]))
+    body = body[len(name_lines) + len(count_lines) :]
+    modes = 2 if body and body[0].strip().lower().startswith("s") else 1  # "Selective dynamics" takes a line
+    if len(body) < modes or not body[modes - 1].strip()[:1].isalpha():
+        raise ValueError("a line that says Direct or Cartesian must come before the coordinates")
+    rows = list(itertools.takewhile(lambda row: len(row.split()) >= 3, body[modes : modes + sum(counts)]))
     if len(rows) < sum(counts):
-        raise ValueError(f"it is cut short: it promises {sum(counts):,} atoms, and {len(rows):,} lines follow")
-    if short := [row for row in rows if len(row.split()) < 3]:
-        raise ValueError(f"an atom's line needs three coordinates: {short[0]!r}")
-    return first_frame(lines[:start] + rows, "vasp")
+        raise ValueError(f"it is cut short: it promises {sum(counts):,} atoms, and {len(rows):,} have coordinates")
+    return first_frame([*header, " ".join(symbols), " ".join(map(str, counts)), *body[:modes], *rows], "vasp")

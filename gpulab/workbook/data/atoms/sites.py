@@ -53,7 +53,8 @@ def one_location(sites: list[Site]) -> list[Site]:
 def named_as_virtual(residue: list[Site]) -> Iterator[bool]:
     """Whether each site is virtual, by its name. Outside water, an element that the file gives is believed."""
     names = [site.name.upper() for site in residue]
-    is_water = WATER.match(residue[0].residue.upper()) is not None
+    has_carbon = any(name.startswith("C") for name in names)  # OPC and SPC are also the names of lipids
+    is_water = WATER.match(residue[0].residue.upper()) is not None and not has_carbon
     has_both_hydrogens = sum(name.startswith("H") for name in names) >= 2
     is_amino_acid = "N" in names and "CA" in names
     for site, name in zip(residue, names, strict=True):
@@ -80,11 +81,14 @@ def drude_particles(sites: list[Site]) -> set[int]:
     return set(itertools.compress(suspects, distances < DRUDE_REACH))
 
 
+def warn_of_virtual(names: list[str]) -> None:
+    if distinct := sorted(set(names)):
+        listed = ", ".join(distinct[:5]) + (", ..." if len(distinct) > 5 else "")
+        warnings.warn(f"left out {len(names):,} virtual sites or Drude particles ({listed})", stacklevel=1)
+
+
 def without_virtual_sites(sites: list[Site]) -> list[Site]:
     named = itertools.chain.from_iterable(map(named_as_virtual, residues(sites)))
     virtual = {index for index, is_virtual in enumerate(named) if is_virtual} | drude_particles(sites)
-    if virtual:
-        names = sorted({sites[index].name for index in virtual})
-        listed = ", ".join(names[:5]) + (", ..." if len(names) > 5 else "")
-        warnings.warn(f"left out {len(virtual):,} virtual sites or Drude particles ({listed})", stacklevel=1)
+    warn_of_virtual([sites[index].name for index in virtual])
     return [site for index, site in enumerate(sites) if index not in virtual]

@@ -8,7 +8,7 @@ from ase.data import atomic_numbers, chemical_symbols
 
 from gpulab.workbook.data.atoms.elements import elements
 from gpulab.workbook.data.atoms.frames import first_frame
-from gpulab.workbook.data.atoms.sites import VIRTUAL, Site, without_virtual_sites
+from gpulab.workbook.data.atoms.sites import VIRTUAL, Site, warn_of_virtual, without_virtual_sites
 
 NUMBER = r"[-+]?\.?\d\S*"
 ATOM = re.compile(rf"\s*\w+(\s+{NUMBER}){{3}}")
@@ -42,7 +42,7 @@ def parse_tinker(lines: list[str], count: int) -> Atoms:
 
 
 def symbol_of(word: str) -> str:
-    """From a symbol, an atomic number or a label such as C12. X stands for a site that is no atom."""
+    """From a symbol, an atomic number or a label such as C12."""
     if word.isdecimal() and int(word) < len(chemical_symbols):
         return chemical_symbols[int(word)]
     if word in ("D", "T"):
@@ -50,16 +50,17 @@ def symbol_of(word: str) -> str:
     for symbol in (word.capitalize(), word.rstrip("0123456789")):
         if symbol in atomic_numbers:
             return symbol
-    if VIRTUAL.fullmatch(word.upper()):
-        return "X"
     raise ValueError(f"{word!r} is neither an element's symbol nor an atomic number")
+
+
+def is_virtual(row: str) -> bool:
+    name = row.split()[0]
+    return name.capitalize() not in atomic_numbers and VIRTUAL.fullmatch(name.upper()) is not None
 
 
 def plain_row(row: str) -> str:
     """With a symbol, and with e for the exponents of Mathematica (3.1*^-6) and Fortran (3.1D-6)."""
     words = row.split()
-    if len(words) < 4:
-        raise ValueError(f"an atom's line needs an element and three coordinates: {row!r}")
     position = [re.sub(r"(?<=[\d.])(\*\^|[Dd])(?=[-+]?\d+$)", "e", word) for word in words[1:4]]
     return " ".join([symbol_of(words[0]), *position, *words[4:]])
 
@@ -68,6 +69,8 @@ def parse_xyz(comment: str, lines: list[str], count: int) -> Atoms:
     if len(lines) == count - 1 and ATOM.match(comment):
         raise ValueError("it lacks the comment line that must follow the number of atoms")
     rows = first_rows(lines, count)
+    if short := [row for row in rows if len(row.split()) < 4]:
+        raise ValueError(f"an atom's line needs an element and three coordinates: {short[0]!r}")
     lattice_rows = [line for line in lines[count : count + 3] if line.lstrip().startswith("VEC")]
     if len(lines) > count and not lattice_rows and ATOM.match(lines[count]):
         raise ValueError(f"it has more atoms than the {count:,} that its first line promises")
@@ -80,10 +83,11 @@ def parse_xyz(comment: str, lines: list[str], count: int) -> Atoms:
     if columns and not re.search(r"(^|:)pos(itions)?:R:3", columns[1]):  # ASE would put them all at 0
         raise ValueError("its Properties name no pos:R:3 column")
     if not columns or (columns[1].startswith("species:S:1:pos") and ":Z:" not in columns[1]):
-        rows = [plain_row(row) for row in rows]
+        warn_of_virtual([row.split()[0] for row in rows if is_virtual(row)])
+        rows = [plain_row(row) for row in rows if not is_virtual(row)]
     if not columns and not re.search(r"Lattice\s*=", comment):
         comment = ""  # free text, which ASE would try to parse
-    return first_frame([str(count), comment, *rows, *lattice_rows], "extxyz")
+    return first_frame([str(len(rows)), comment, *rows, *lattice_rows], "extxyz")
 
 
 def load_xyz(path: Path) -> Atoms:

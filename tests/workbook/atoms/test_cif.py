@@ -1,0 +1,124 @@
+"""Small-molecule CIF. The mmCIF of large molecules is tested beside PDB, in test_sites.py."""
+
+import ase.io
+import ase.spacegroup
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests.workbook.atoms.written import assert_same, read, symbols
+
+OPERATIONS = "loop_\n_symmetry_equiv_pos_as_xyz\n"
+
+
+def cif_file(rows, symmetry="", columns="label", cell=(5, 5, 5, 90, 90, 90)):
+    tags = ["length_a", "length_b", "length_c", "angle_alpha", "angle_beta", "angle_gamma"]
+    text = "data_x\n" + "".join(f"_cell_{tag} {value}\n" for tag, value in zip(tags, cell, strict=True))
+    header = "".join(f"_atom_site_{tag}\n" for tag in [*columns.split(), "fract_x", "fract_y", "fract_z"])
+    return f"{text}{symmetry}\nloop_\n{header}{rows}\n"
+
+
+def places(positions, cell):
+    fractions = np.asarray(positions) @ np.linalg.inv(np.asarray(cell))
+    return sorted((fractions.round(5) % 1).round(5).tolist())
+
+
+@given(number=st.integers(1, 230))
+def test_a_space_group_s_number_fills_the_cell_as_ase_does(tmp_path_factory, number):
+    cell = (5, 5, 5, 90, 90, 120 if 143 <= number <= 194 else 90)
+    text = cif_file("C1 0.11(2) 0.23 0.37", f"_space_group_IT_number {number}", cell=cell)
+    structure, _ = read(tmp_path_factory.mktemp("groups"), "a.cif", text)
+    expected = ase.spacegroup.crystal("C", [(0.11, 0.23, 0.37)], spacegroup=number, cellpar=cell)
+    assert places(structure.positions, structure.cell) == places(expected.positions, expected.cell)
+
+
+@pytest.mark.parametrize(
+    "symmetry",
+    [
+        "_symmetry_space_group_name_H-M 'P 1 21/n 1'",
+        "_symmetry_space_group_name_H-M P2(1)/n\n_symmetry_Int_Tables_number 14",
+        "_space_group_name_Hall '-P 2yn'",
+        OPERATIONS + "x,y,z\n'1/2-X, 1/2+Y, 1/2-Z'\n-x,-y,-z\nx+0.5,-y+0.5,z+0.5",
+    ],
+)
+def test_a_setting_that_is_not_the_standard_one(tmp_path, symmetry):
+    structure, warned = read(tmp_path, "a.cif", cif_file("C1 0.1 0.2 0.3", symmetry))
+    expected = [[0.1, 0.2, 0.3], [0.4, 0.7, 0.2], [0.6, 0.3, 0.8], [0.9, 0.8, 0.7]]
+    assert (places(structure.positions, structure.cell), warned) == (expected, "")
+
+
+@pytest.mark.parametrize(
+    ("name", "row", "angles", "count"),
+    [
+        ("F m 3 m", "Cu 0 0 0", (90, 90, 90), 4),
+        ("F d -3 m :1", "Si 0 0 0", (90, 90, 90), 8),
+        ("F d -3 m :2", "Si 0.125 0.125 0.125", (90, 90, 90), 8),
+        ("R -3 m", "Bi 0.2 0.2 0.2", (57, 57, 57), 2),
+        ("R -3 m", "Bi 0 0 0.2", (90, 90, 120), 6),
+        ("P 63/m m c", "Mg 0.3333 0.6667 0.25", (90, 90, 120), 2),
+    ],
+)
+def test_well_known_crystals(tmp_path, name, row, angles, count):
+    text = cif_file(row, f"_symmetry_space_group_name_H-M '{name}'", cell=(5, 5, 5, *angles))
+    assert len(read(tmp_path, "a.cif", text)[0].numbers) == count
+
+
+@pytest.mark.parametrize(
+    ("column", "names", "expected"),
+    [
+        ("type_symbol", "FE3+ CL1- Ca2+ O2- D", "Fe Cl Ca O H"),
+        ("label", "CL1 MO1 Ca1 CA1 HO2 H2A Ow Wat1 D1", "Cl Mo Ca C H H O O H"),
+    ],
+)
+def test_elements(tmp_path, column, names, expected):
+    rows = "\n".join(f"{name} 0.{index} 0 0" for index, name in enumerate(names.split()))
+    assert symbols(read(tmp_path, "a.cif", cif_file(rows, columns=column))[0]) == expected
+
+
+def test_a_site_that_is_listed_twice_is_one_atom(tmp_path):
+    assert symbols(read(tmp_path, "a.cif", cif_file("C1 0 0 0\nO1 0.5 0 0\nC2 1 0 0"))[0]) == "C O"
+
+
+def test_a_shared_place_gets_the_most_occupied_site(tmp_path):
+    text = cif_file("Ti 0.35 0 0 0\nZr 0.65 0 0 0\nO ? 0.5 0 0", columns="label occupancy")
+    structure, warned = read(tmp_path, "a.cif", text)
+    assert symbols(structure) == "Zr O" and "disordered" in warned
+
+
+def test_the_first_of_several_structures_is_read(tmp_path):
+    text = "data_global\n_journal_year 2000\n" + cif_file("C1 0 0 0") + cif_file("N1 0 0 0")
+    structure, warned = read(tmp_path, "a.cif", text)
+    assert symbols(structure) == "C" and "2 structures" in warned
+
+
+def test_a_large_cell_without_symmetry(tmp_path):
+    fractions = np.random.default_rng(0).random((2000, 3))
+    atoms = ase.Atoms("CO" * 1000, scaled_positions=fractions, cell=(30, 31, 32, 80, 95, 100), pbc=True)
+    atoms.write(tmp_path / "a.cif")
+    assert_same(read(tmp_path, "a.cif", None)[0], atoms)
+
+
+def test_a_molecule_without_a_cell(tmp_path):
+    ase.Atoms("CO", [(0, 0, 0), (1.2, 0, 0)]).write(tmp_path / "a.cif")
+    structure, _ = read(tmp_path, "a.cif", None)
+    assert (symbols(structure), structure.positions[1].tolist(), structure.cell) == ("C O", [1.2, 0, 0], None)
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("data_x\n_cell_length_a 5\n", "no atoms"),
+        (cif_file("C1 0 0 0\nC2 ? 0 0"), "_atom_site_fract_x is missing, or has a value that is not a number"),
+        (cif_file("C1 0 0 0").replace("_cell_length_b 5\n", ""), "_cell_length_b is missing"),
+        (cif_file("C1 0 0 0", cell=(5, 5, 0, 90, 90, 90)), "cell has no volume"),
+        (cif_file("C1 0 0 0\nC2 0"), "incomplete row"),
+        (cif_file("C1 0 0 0\nC2 0.5 0\nC3 0 0.5 0"), "too many or too few values"),
+        (cif_file("C1 0 0 0", "_symmetry_space_group_name_H-M 'Q 9'"), "space group 'Q 9' is unknown"),
+        (cif_file("Q1 0 0 0"), "element of site 'Q1'"),
+        (cif_file("0 0 0", columns=""), "neither _atom_site_type_symbol nor _atom_site_label"),
+    ],
+)
+def test_a_refusal_names_its_cause(tmp_path, text, cause):
+    with pytest.raises(ValueError, match=f"Cannot read .*a.cif: .*{cause}"):
+        read(tmp_path, "a.cif", text)
