@@ -128,6 +128,17 @@ def test_stl_joins_all_its_solids(tmp_path, names):
     assert edges_in(read_mesh(path)) == edges_between(CORNERS, [(0, 1), (1, 2), (2, 0), (2, 3), (3, 0)])
 
 
+@pytest.mark.parametrize("size, gap", [(1, 6e-18), (1e-9, 0)])
+def test_stl_solids_close_their_seams_and_keep_their_size(tmp_path, size, gap):
+    def solid(*triangles):
+        facets = ["".join(f"vertex {x} {y} 0\n" for x, y in triangle) for triangle in triangles]
+        return "solid\n" + "".join(f"facet\nouter loop\n{facet}endloop\nendfacet\n" for facet in facets) + "endsolid\n"
+
+    text = solid([(0, 0), (size, 0), (0, size)], [(size, gap), (size, size), (0, size)])
+    mesh = read_mesh(saved(tmp_path, "a.stl", text + solid([(0, 0), (0, size), (-size, 0)])))
+    assert mesh.points.shape == (5, 2) and mesh.edge_index.shape == (2, 14)
+
+
 def test_a_binary_stl_may_start_with_solid(tmp_path):
     triangle = struct.pack("<12fH", 0, 0, 1, *np.ravel(CORNERS[1:]), 0)
     content = b"solid part".ljust(80) + struct.pack("<I", 1) + triangle

@@ -9,6 +9,17 @@ from gpulab.workbook.data.cells import Block, Contents
 from gpulab.workbook.data.files import decode
 
 
+def welded_corners(solid: dict[str, np.ndarray]) -> np.ndarray:
+    """Close the seams whose two sides differ only by rounding, as sin(0) and sin(2 pi) do."""
+    import trimesh
+
+    mesh = trimesh.Trimesh(solid["vertices"], solid["faces"], process=False)
+    size = np.ptp(solid["vertices"], axis=0).max()
+    if 1e-4 < size < np.inf:  # trimesh rounds to eight decimals, which would crush a smaller solid
+        mesh.merge_vertices()
+    return mesh.triangles.reshape(-1, 3)
+
+
 def load_stl(path: Path) -> Contents:
     import trimesh
 
@@ -22,8 +33,10 @@ def load_stl(path: Path) -> Contents:
             raise ValueError("it does not end in 'endsolid'")
         content = text.encode()
     loaded = trimesh.exchange.stl.load_stl(io.BytesIO(content))
-    solids = loaded["geometry"].values() if "geometry" in loaded else [loaded]
-    corners = np.concatenate([np.empty((0, 3)), *(solid["vertices"] for solid in solids)])
+    if "geometry" in loaded:  # several solids, or none
+        corners = np.concatenate([np.empty((0, 3)), *map(welded_corners, loaded["geometry"].values())])
+    else:
+        corners = loaded["vertices"]
     points, merged = np.unique(corners, axis=0, return_inverse=True)  # it repeats each corner for every triangle
     triangles = merged.reshape(-1, 3)
     return Contents(points, [Block("triangle", triangles, np.arange(len(triangles)))])
