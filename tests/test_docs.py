@@ -1,6 +1,9 @@
+import inspect
+import math
 import re
 
 import pytest
+import torch
 
 import gpulab
 import gpulab.models
@@ -29,3 +32,20 @@ def test_the_reference_names_everything_public():
     assert [
         name for module in (gpulab, gpulab.models, gpulab.workbook) for name in module.__all__ if f"`{name}" not in page
     ] == []
+
+
+def documented_calls():
+    """Each `name(parameters)` in the reference whose name is public, as that object and the parameters' text."""
+    public = {
+        name: getattr(module, name) for module in (gpulab, gpulab.models, gpulab.workbook) for name in module.__all__
+    }
+    calls = re.findall(r"`(\w+)\(([^`]*)\)`", (ROOT / "docs/api.md").read_text())
+    return [pytest.param(public[name], parameters, id=name) for name, parameters in calls if name in public]
+
+
+@pytest.mark.parametrize("function, parameters", documented_calls())
+def test_a_documented_signature_is_the_codes(function, parameters):
+    names = {"torch": torch, "inf": math.inf, "LayerNorm": gpulab.LayerNorm}
+    documented = inspect.signature(eval(f"lambda {parameters}: None", names)).parameters.values()
+    actual = inspect.signature(function).parameters.values()
+    assert [(p.name, p.kind, p.default) for p in documented] == [(p.name, p.kind, p.default) for p in actual]

@@ -58,6 +58,11 @@ def unzipped(path: Path, suffix: str) -> Iterator[Path]:
         yield copy
 
 
+def is_blank(path: Path) -> bool:
+    with path.open("rb") as file:
+        return not any(decode(chunk).strip() for chunk in iter(lambda: file.read(65536), b""))
+
+
 def format_of(path: Path, formats: Collection[str]) -> str:
     """A format is an extension, such as `.xyz`, or else a word in the name, such as `POSCAR`."""
     name = path.name.lower().removesuffix(".gz")
@@ -96,13 +101,11 @@ def read_file(name: FileName, readers: Mapping[str, Callable[[Path], Loaded]], b
             raise ValueError("it is a folder")
         kind = format_of(path, readers)
         with unzipped(path, kind) as saved:
-            if saved.stat().st_size == 0:
+            if is_blank(saved):
                 raise ValueError("the file is empty")
             if kind in binary:
                 return readers[kind](saved)
             text = decode(saved.read_bytes()).rstrip()
-        if not text:
-            raise ValueError("the file is empty")
         with temporary_copy(text.encode() + b"\n", kind) as copy:
             return readers[kind](copy)
     except (ImportError, MemoryError):  # no fault of the file
