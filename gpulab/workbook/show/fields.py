@@ -25,11 +25,10 @@ def plot_prediction(mesh: Mesh, truth: torch.Tensor, prediction: torch.Tensor, n
     fields = {"truth": truth, "prediction": prediction, "error": prediction - truth}
     is_scalar, is_flat = truth.shape[1] == 1, points.shape[1] == 2
     values = {title: (field[:, 0] if is_scalar else field.norm(dim=1)).numpy() for title, field in fields.items()}
-    label = literal(name if is_scalar else f"|{name}|") + " (the file's units)"
 
     low, high = window(points)
     shown = ((points >= low) & (points <= high)).all(1)
-    view = "The whole mesh" if shown.all() else "The part of the mesh with most of the nodes"
+    view = "The mesh" if shown.all() else "The part of the mesh with most of the nodes"
     if not is_flat:  # the near half would hide the inside
         shown &= points[:, 1] >= np.quantile(points[shown, 1], 0.5, method="lower")
         view += ", cut open across y"
@@ -51,6 +50,8 @@ def plot_prediction(mesh: Mesh, truth: torch.Tensor, prediction: torch.Tensor, n
             axes.set(zlabel="z", zlim=(low[2], high[2]))
         axes.set(title=title, xlabel="x", ylabel="y", xlim=(low[0], high[0]), ylim=(low[1], high[1]), aspect="equal")
         axes.locator_params(nbins=4)
+        quantity = f"error in {name}" if title == "error" else name
+        label = literal(quantity if is_scalar else f"|{quantity}|") + " (the file's units)"
         bar = figure.colorbar(dots, ax=axes, label=label, location="bottom", shrink=0.85, pad=0.05 if is_flat else 0.12)
         bar.ax.locator_params(nbins=4)
     return f"{view}, with lengths in the file's units."

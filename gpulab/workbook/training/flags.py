@@ -44,7 +44,7 @@ def make_parser() -> argparse.ArgumentParser:
         add(f"--{flag}", type=positive_integer, default=default, metavar="N", help=f"default: {default}")
     add("--learning-rate", type=positive_number, metavar="RATE", help=f"default: the checkpoint's, or {LEARNING_RATE}")
     add("--shares", type=float, nargs="+", metavar="SHARE", help="each rank's share of the nodes; default: equal")
-    add("--low-memory", action="store_true", help="run each block again in the backward pass")
+    add("--low-memory", action="store_true", help="run the blocks again in the backward pass")
     add("--device", choices=["cpu", "cuda"], help="default: CUDA when present")
     add("--timeout", type=positive_integer, default=120, metavar="SECONDS", help="how long to wait for a silent rank")
     # Scripts may shorten --timeout to --t, which --targets alone would make ambiguous.

@@ -37,7 +37,7 @@ def test_it_learns_the_readers_field_and_holds_the_last_file_out(cases, monkeypa
     names, said = run_lesson(monkeypatch, MESH=["a.vtu", "b.vtu", "c.vtu"], FIELD=field, INPUTS=["inlet"], STEPS=120)
     np.testing.assert_array_equal(names["truth"], truth)
     assert np.linalg.norm(names["prediction"].numpy() - truth) < 0.5 * np.linalg.norm(truth - truth.mean(0))
-    assert all("c.vtu, which is held out" in text and "ind" not in text for text in said)
+    assert all("c.vtu, which is held out" in text and "wind" not in text.lower() for text in said)
     assert ("cut open" in said[-1]) == (dimensions == 3)
 
 

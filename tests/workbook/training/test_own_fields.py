@@ -90,6 +90,14 @@ def test_one_rank_equals_a_plain_loop_and_resumes(cases, capsys, device, flags):
     np.testing.assert_allclose(pressure.ravel(), meshio.read("out.vtu").point_data["p_predicted"].ravel(), rtol=1e-8)
 
 
+def test_low_memory_gives_the_same_run_with_blocks_in_groups(cases, device):
+    run(f"{OWN} --layers 6 --steps 2", device.type)
+    run(f"{OWN} --layers 6 --steps 2 --low-memory --checkpoint low.pt", device.type)
+    plain, low = torch.load("run.pt"), torch.load("low.pt")
+    assert low["losses"] == pytest.approx(plain["losses"], rel=1e-4)
+    torch.testing.assert_close(low["gradients"], plain["gradients"], rtol=1e-3, atol=1e-5)
+
+
 def test_two_unequal_ranks_continue_one_and_equal_a_plain_loop(cases):
     run(f"{OWN} --inputs inlet --steps 1")
     Path("other").mkdir()
@@ -141,10 +149,24 @@ def test_a_hundredfold_pressure_gives_a_hundredfold_prediction(cases):
     torch.testing.assert_close(large, 100 * small, rtol=1e-8, atol=0)
 
 
-def test_cell_data_is_learned_too(cases):
+def test_cell_data_trains_as_its_mean_at_each_point(cases):
+    mesh = meshio.read("a.vtu")
+    triangles = mesh.cells[0].data
+    in_cells = 300 + 20 * mesh.points[triangles, 0].mean(1)
+    at_points = np.array([in_cells[(triangles == point).any(1)].mean() for point in range(80)])
+    meshio.Mesh(mesh.points, mesh.cells, cell_data={"T": [in_cells]}).write("cells.vtu")
+    meshio.Mesh(mesh.points, mesh.cells, point_data={"T": at_points}).write("points.vtu")
+    run("--mesh cells.vtu --targets T --prediction out.vtu")
+    run("--mesh points.vtu --targets T --checkpoint points.pt")
+    assert torch.load("run.pt")["losses"] == pytest.approx(torch.load("points.pt")["losses"], rel=1e-5)
+    np.testing.assert_allclose(meshio.read("out.vtu").point_data["T_true"], at_points, rtol=1e-12)
+
+
+def test_a_constant_target_is_predicted_as_that_constant(cases, capsys):
     mesh = meshio.read("a.vtu")
     meshio.Mesh(mesh.points, mesh.cells, cell_data={"T": [np.full(len(mesh.cells[0]), 293.15)]}).write("cells.vtu")
     run("--mesh cells.vtu --targets T")
+    assert "T is the same everywhere" in capsys.readouterr().err
     np.testing.assert_allclose(predict("run.pt", "cells.vtu")["T"], np.full((80, 1), 293.15), rtol=1e-12)
 
 
