@@ -142,7 +142,8 @@ class MeshGraphNet(nn.Module):
             edges = [encode(piece)[0] for piece in graph.split(edge_features)]
             return block_step(first, graph, self.node_encoder(node_features), *edges)
 
-        steps = [partial(run, self, first_step)] + [partial(run, block, partial(block_step, block)) for block in others]
+        steps: list[Step] = [partial(run, self, first_step)]
+        steps += [partial(run, block, partial(block_step, block)) for block in others]
         state: Tensors = node_features, edge_features
         for group in in_groups(steps):
             state = run(self, partial(in_turn, group), graph, *state) if len(group) > 1 else group[0](graph, *state)

@@ -100,7 +100,7 @@ def average_to_points(values: np.ndarray, blocks: list[Block], size: int) -> np.
     """
     from scipy.sparse import csr_array
 
-    has_value = ~np.ma.getmaskarray(values).any(1)
+    has_value = np.ma.count_masked(values, axis=1) == 0
     means = np.full((size, values.shape[1]), np.nan)
     for dimension in range(4):  # each overwrites the lower ones
         alike = [block for block in blocks if SHAPES[block.shape].dimension == dimension]

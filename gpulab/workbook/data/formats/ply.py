@@ -10,7 +10,8 @@ from gpulab.workbook.data.formats.ply_tables import Table, tables_of
 
 def face_blocks(faces: Table) -> list[Block]:
     """Each polygon as a fan of triangles."""
-    names = [name for name in ("vertex_index", "vertex_indices") if name in faces.lists] or list(faces.lists)
+    usual: list[str] = [name for name in ("vertex_index", "vertex_indices") if name in faces.lists]
+    names = usual or list(faces.lists)
     if not names:
         raise ValueError("its faces have no list of corners")
     blocks = []

@@ -4,7 +4,7 @@ import re
 import struct
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -32,7 +32,7 @@ class Table:
     lists: dict[str, Lists] = field(default_factory=dict)
 
 
-def declared_tables(header: list[str], byte_order: str) -> list[Table]:
+def declared_tables(header: list[str], byte_order: Literal["<", ">"]) -> list[Table]:
     tables: list[Table] = []
     for line in header:
         keyword, *words = line.split()
@@ -143,7 +143,7 @@ def tables_of(content: bytes) -> dict[str, Table]:
     if "end_header" not in lines:
         raise ValueError("it is cut short: its header has no 'end_header'")
     end = lines.index("end_header")
-    byte_order = ">" if binary and binary[1] == b"big" else "<"
+    byte_order: Literal["<", ">"] = ">" if binary and binary[1] == b"big" else "<"
     tables = declared_tables(lines[:end], byte_order)
     if binary:
         fill_from_binary(tables, content[binary.end() :], byte_order)
