@@ -3,6 +3,7 @@
 import itertools
 from pathlib import Path
 
+import ase
 import numpy as np
 import pytest
 import torch
@@ -57,11 +58,30 @@ def test_lone_pairs_and_drude_particles_outside_water_are_left_out(tmp_path, fil
         ("GLY", "N Ca", "N C"),
         ("MOH", "C O Ho", "C O H"),
         ("OPC", "C1 OM", "C O"),
+        ("GYP", "Ca S Ow Hw1", "Ca S O H"),
     ],
 )
 def test_elements_from_names(tmp_path, file, residue, names, expected):
     structure, warned = read(tmp_path, file, WRITERS[file](in_a_row(residue, names)))
     assert (symbols(structure), warned) == (expected, "")
+
+
+@pytest.mark.parametrize("file", ["a.pdb", "a.gro"])
+def test_every_element_that_ase_writes_comes_back(tmp_path, file):
+    numbers = list(range(1, 104))
+    ase.Atoms(numbers, [(2 * number, 0, 0) for number in numbers], cell=(210, 9, 9), pbc=True).write(tmp_path / file)
+    assert read(tmp_path, file, None)[0].numbers.tolist() == numbers
+
+
+@pytest.mark.parametrize("file", ["a.pdb", "a.gro"])
+def test_one_residue_s_names_do_not_change_another_s_elements(tmp_path, file):
+    atoms = in_a_row("CAL", "Ca C O1") + in_a_row("SOL", "Ow Hw1 Hw2") + in_a_row("LIG", "Ca Cb")
+    assert symbols(read(tmp_path, file, WRITERS[file](atoms))[0]) == "Ca C O O H H C C"
+
+
+def test_a_hydroxyl_that_the_box_cuts_in_two_is_like_the_others(tmp_path):
+    atoms = [("O", "MOH", (5, 5, 5)), ("Ho", "MOH", (6, 5, 5)), ("O", "MOH", (9.5, 0, 0)), ("Ho", "MOH", (0.5, 0, 0))]
+    assert symbols(read(tmp_path, "a.gro", gro_file(atoms))[0]) == "O H O H"
 
 
 @pytest.mark.parametrize("name", ["tip4pew", "tip5p", "swm4ndp"])
