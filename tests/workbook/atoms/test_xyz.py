@@ -1,4 +1,5 @@
 import ase.build
+import ase.io
 import numpy as np
 import pytest
 
@@ -35,6 +36,26 @@ def test_layouts(tmp_path, layout):
 def test_cells(tmp_path, text):
     structure, _ = read(tmp_path, "a.xyz", text)
     assert_same(structure, ase.Atoms("C", [(1, 2, 3)], cell=(4, 5, 6), pbc=True))
+
+
+@pytest.mark.parametrize("cell", ["", 'Lattice="4 0 0 0 4 0 0 0 4"'])
+@pytest.mark.parametrize(
+    "note",
+    [
+        'lattice="fcc"',
+        'lattice="3.6 3.6 3.6"',
+        'primitive-lattice="0 2 2 2 0 2 2 2 0"',
+        'Lattice="5 0 0 0 5 0 0 0 5" lattice="0 2 2 2 0 2 2 2 0"',
+        "properties=energy:-1.0 eV",
+        "properties=energy:R:1",
+        "Properties=species:S:1:pos:R:3 properties=pos:R:3:species:S:1",
+    ],
+)
+def test_a_note_that_resembles_a_key_is_only_a_note(tmp_path, cell, note):
+    structure, _ = read(tmp_path, "a.xyz", f"1\n{cell} {note}\nCu 1 2 3\n")
+    expected = ase.io.read(tmp_path / "a.xyz")
+    assert (symbols(structure), structure.positions.tolist()) == ("Cu", [[1, 2, 3]])
+    np.testing.assert_allclose(0 if structure.cell is None else structure.cell, expected.cell.array)
 
 
 def test_a_slab_with_forces_as_ase_writes_it(tmp_path):

@@ -14,6 +14,7 @@ NUMBER = r"[-+]?\.?\d\S*"
 ATOM = re.compile(rf"\s*\w+(\s+{NUMBER}){{3}}")
 TINKER_ATOM = re.compile(rf"\s*\d+\s+[A-Za-z]\S*(\s+{NUMBER}){{3}}\s+\d+")
 TINKER_BOX = re.compile(rf"\s*{NUMBER}(\s+{NUMBER}){{5}}")
+KEY_VALUES = {"Lattice": rf'"\s*{NUMBER}(\s+{NUMBER}){{8}}\s*"', "Properties": r"\S*pos(itions)?:R:3"}
 
 
 def first_rows(lines: list[str], count: int) -> list[str]:
@@ -65,6 +66,14 @@ def plain_row(row: str) -> str:
     return " ".join([symbol_of(words[0]), *position, *words[4:]])
 
 
+def with_capital_keys(comment: str) -> str:
+    """ASE ignores GPUMD's lattice= and properties=. In other files, these may be the writer's own notes."""
+    for key, value in KEY_VALUES.items():
+        if not re.search(rf"(?<!\S){key}\s*=", comment):
+            comment = re.sub(rf"(?i)(?<!\S){key}(?=\s*=\s*{value})", key, comment, count=1)
+    return comment
+
+
 def parse_xyz(comment: str, lines: list[str], count: int) -> Atoms:
     if len(lines) == count - 1 and ATOM.match(comment):
         raise ValueError("it lacks the comment line that must follow the number of atoms")
@@ -77,8 +86,7 @@ def parse_xyz(comment: str, lines: list[str], count: int) -> Atoms:
     if comment.startswith("Atoms. Timestep") and all(row.split()[0].isdecimal() for row in rows):
         raise ValueError("LAMMPS wrote its atom types in place of elements: name them with `dump_modify element`")
 
-    # ASE ignores these keys unless they are capitalized, and GPUMD's are not.
-    comment = re.sub(r'(?i)\b(lattice(?=\s*=\s*")|properties(?=\s*=\S+:))', lambda key: key[0].capitalize(), comment)
+    comment = with_capital_keys(comment)
     columns = re.search(r'Properties\s*=\s*"?(\S+)', comment)
     if columns and not re.search(r"(^|:)pos(itions)?:R:3", columns[1]):  # ASE would put them all at 0
         raise ValueError("its Properties name no pos:R:3 column")
