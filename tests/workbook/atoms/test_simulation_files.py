@@ -92,6 +92,13 @@ def test_gro_layouts(tmp_path, layout):
     assert_same(read(tmp_path, "a.gro", GROS[layout])[0], expected)
 
 
+@pytest.mark.parametrize("decimals", [3, 4, 5, 9])
+def test_gro_coordinates_that_touch(tmp_path, decimals):
+    position = (-1234.56, 12345.67, -9876.54)
+    structure, _ = read(tmp_path, "a.gro", gro_file([("C", "UNL", position)], decimals=decimals))
+    np.testing.assert_allclose(structure.positions, [position])
+
+
 def test_gro_boxes(tmp_path):
     touching, _ = read(tmp_path, "a.gro", gro_file(WATER, "1000.000002000.00000   3.00000"))
     assert touching.cell.diag().tolist() == [10000, 20000, 30]
@@ -132,7 +139,8 @@ def test_a_trajectory_that_is_cut_short(tmp_path, size):
         ("a.gro", "title\nthree\n", "second line must give the number of atoms"),
         ("a.gro", gro_file(WATER, "").replace("\n3\n", "\n5\n"), "promises 5 atoms, and 3 lines follow"),
         ("a.gro", gro_file(WATER).replace("\n3\n", "\n2\n"), "after the last atom must give the box"),
-        ("a.gro", gro_file(WATER).replace("0.200", "x.200"), "three coordinates"),
+        ("a.gro", gro_file(WATER).replace("0.200", "x.200"), "x.200"),
+        ("a.gro", gro_file(WATER).replace("   0.200", ""), "three coordinates"),
         ("a.traj", "PickleTrajectory", "old pickle format"),
         ("a.traj", "ITEM: TIMESTEP\n0\n", "not an ASE trajectory"),
     ],

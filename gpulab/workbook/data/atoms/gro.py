@@ -12,14 +12,13 @@ from gpulab.workbook.data.atoms.sites import Site, without_virtual_sites
 
 
 def usual_row(row: str) -> str:
-    """The coordinates alone, eight characters each. The gap between the decimal points gives a file's own width."""
-    try:
-        first_point = row.index(".", 20)
-        width = row.index(".", first_point + 1) - first_point
-        position = [float(row[20 + axis * width : 20 + (axis + 1) * width]) for axis in range(3)]
-    except ValueError:
-        raise ValueError(f"an atom's line must have three coordinates from column 21 on: {row!r}") from None
-    return "    1UNK      X    1" + "".join(f"{value:8f}"[:8] for value in position)
+    """ASE takes eight characters for a coordinate. The gap between the decimal points gives a file's own width."""
+    points = [point.start() for point in re.finditer(r"\.", row[20:])]
+    if len(points) < 3:
+        raise ValueError(f"an atom's line must have three coordinates from column 21 on: {row!r}")
+    width = points[1] - points[0]
+    fields = [row[start : start + width].strip() for start in range(20, 20 + 3 * width, width)]
+    return row[:20] + "".join(f"{field:>8.8}" for field in fields)
 
 
 def usual_box(line: str) -> str:
