@@ -92,6 +92,10 @@ def test_the_first_of_several_structures_is_read(tmp_path):
     assert symbols(structure) == "C" and "2 structures" in warned
 
 
+def test_the_header_of_cif_2(tmp_path):
+    assert symbols(read(tmp_path, "a.cif", "#\\#CIF_2.0\n" + cif_file("C1 0 0 0"))[0]) == "C"
+
+
 def test_a_large_cell_without_symmetry(tmp_path):
     fractions = np.random.default_rng(0).random((2000, 3))
     atoms = ase.Atoms("CO" * 1000, scaled_positions=fractions, cell=(30, 31, 32, 80, 95, 100), pbc=True)
@@ -113,7 +117,9 @@ def test_a_molecule_without_a_cell(tmp_path):
         (cif_file("C1 0 0 0").replace("_cell_length_b 5\n", ""), "_cell_length_b is missing"),
         (cif_file("C1 0 0 0", cell=(5, 5, 0, 90, 90, 90)), "cell has no volume"),
         (cif_file("C1 0 0 0\nC2 0"), "incomplete row"),
-        (cif_file("C1 0 0 0\nC2 0.5 0\nC3 0 0.5 0"), "too many or too few values"),
+        (cif_file("C1 0 0 0\nC2 0.5 0\nC3 0 0.5 0"), "a loop or a number is malformed"),
+        (cif_file("C1 0 0 0\nC2 0.5 0 0 0"), "a loop or a number is malformed"),
+        (cif_file("C1 N1 0 0 0", columns="label label"), "a loop or a number is malformed"),
         (cif_file("C1 0 0 0", "_symmetry_space_group_name_H-M 'Q 9'"), "space group 'Q 9' is unknown"),
         (cif_file("Q1 0 0 0"), "element of site 'Q1'"),
         (cif_file("0 0 0", columns=""), "neither _atom_site_type_symbol nor _atom_site_label"),

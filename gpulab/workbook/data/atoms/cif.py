@@ -71,12 +71,12 @@ def symmetry_operations(block: CIFBlock) -> list[gemmi.Op]:
 
 def first_block(text: str) -> CIFBlock:
     stripped = "\n".join(line.strip() for line in text.split("\n"))  # a line of spaces would end a loop
-    with warnings.catch_warnings():
-        warnings.filterwarnings("error", "Wrong number")  # ASE would drop the row
+    stripped = stripped.removeprefix("#\\#CIF_2.0")  # ASE warns of this comment even if the rest is plain CIF
+    with warnings.catch_warnings(action="error", category=UserWarning):  # ASE would drop a row or column and go on
         try:
             parsed = list(parse_cif(io.StringIO(stripped)))
         except UserWarning as fault:
-            raise ValueError(f"a row of a loop has too many or too few values. {fault}") from None
+            raise ValueError(f"a loop or a number is malformed. {fault}") from None
     blocks = [block for block in parsed if column(block, FRACTIONS[0], "_atom_site_cartn_x")]
     if not blocks:
         raise ValueError("it holds no atoms: no block has _atom_site coordinates")
