@@ -26,7 +26,7 @@ def places(positions, cell):
 
 @given(number=st.integers(1, 230))
 def test_a_space_group_s_number_fills_the_cell_as_ase_does(tmp_path_factory, number):
-    cell = (5, 5, 5, 90, 90, 120 if 143 <= number <= 194 else 90)
+    cell = (30, 30, 30, 90, 90, 120 if 143 <= number <= 194 else 90)
     text = cif_file("C1 0.11(2) 0.23 0.37", f"_space_group_IT_number {number}", cell=cell)
     structure, _ = read(tmp_path_factory.mktemp("groups"), "a.cif", text)
     expected = ase.spacegroup.crystal("C", [(0.11, 0.23, 0.37)], spacegroup=number, cellpar=cell)
@@ -57,6 +57,12 @@ def test_a_setting_that_is_not_the_standard_one(tmp_path, symmetry):
         ("R -3 m", "Bi 0.2 0.2 0.2", (57, 57, 57), 2),
         ("R -3 m", "Bi 0 0 0.2", (90, 90, 120), 6),
         ("P 63/m m c", "Mg 0.3333 0.6667 0.25", (90, 90, 120), 2),
+        ("P 63/m m c", "Mg 0.333 0.667 0.25", (90, 90, 120), 2),
+        ("P 63/m m c", "Mg 0.33 0.67 0.25", (90, 90, 120), 2),
+        ("P 63/m m c", "Mg1 0.333 0.667 0.25\nMg2 0.67 0.33 0.75", (90, 90, 120), 2),
+        ("R -3 m", "Po 0.333 0.666 0.666", (90, 90, 120), 3),
+        ("P -1", "C 0.999 0 0", (90, 90, 90), 1),
+        ("P -1", "H 0.074 0 0", (90, 90, 90), 2),
     ],
 )
 def test_well_known_crystals(tmp_path, name, row, angles, count):

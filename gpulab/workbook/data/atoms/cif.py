@@ -15,6 +15,7 @@ import numpy as np
 from ase import Atoms
 from ase.data import atomic_numbers
 from ase.io.cif import CIFBlock, parse_cif
+from ase.neighborlist import neighbor_list
 from scipy.spatial import KDTree
 
 from gpulab.workbook.data.atoms.frames import first_frame
@@ -22,6 +23,7 @@ from gpulab.workbook.data.atoms.mmcif import load_mmcif
 
 FRACTIONS = ["_atom_site_fract_x", "_atom_site_fract_y", "_atom_site_fract_z"]
 SAME_PLACE = 1e-3  # in fractions of the cell, as in ASE
+SAME_ATOM = 0.25  # in Angstrom: more than rounding moves a site, and far less than a bond
 
 
 def column(block: CIFBlock, *tags: str) -> list[Any]:
@@ -92,6 +94,14 @@ def first_block(text: str) -> CIFBlock:
     return blocks[0]
 
 
+def without_near_copies(atoms: Atoms) -> Atoms:
+    """Written as 0.333, a site misses its symmetry axis at 1/3, and its copies land beside it."""
+    first, second = neighbor_list("ij", atoms, SAME_ATOM)
+    is_copy = (first < second) & (atoms.numbers[first] == atoms.numbers[second])
+    del atoms[np.unique(second[is_copy])]
+    return atoms
+
+
 def load_cif(path: Path) -> Atoms:
     text = path.read_text(encoding="utf-8")
     if re.search(r"(?im)^[ \t]*(loop_\s+)?_atom_site\.", text):  # mmCIF, too, ends in .cif, but has a dot in its tags
@@ -121,4 +131,4 @@ def load_cif(path: Path) -> Atoms:
     lines += ["loop_", "_atom_site_type_symbol", *FRACTIONS, "_atom_site_occupancy"]
     for symbol, (x, y, z), share in zip(symbols, fractions, occupancies, strict=True):
         lines.append(f"{symbol} {x} {y} {z} {share}")
-    return first_frame(lines, "cif")
+    return without_near_copies(first_frame(lines, "cif"))
