@@ -82,6 +82,25 @@ def test_elements(tmp_path, column, names, expected):
     assert symbols(read(tmp_path, "a.cif", cif_file(rows, columns=column))[0]) == expected
 
 
+@pytest.mark.parametrize(
+    ("formula", "labels", "expected", "guessed"),
+    [
+        ("'Cl Na'", "NA1 CL1", "Na Cl", ""),
+        ("'CL2 CO'", "CO1 CL1", "Co Cl", ""),
+        ("PbS", "PB S", "Pb S", ""),
+        ("'C2 H N O S'", "CA CD1 HO1 NA SG WAT1", "C C H N S O", ""),
+        ("'C Ca'", "Ca1 CA1", "Ca C", ""),
+        ("'C Ca O3'", "CA1 C1 O1", "Ca C O", "(CA1 as Ca)"),
+        ("?", "NA1 CU1 CL1", "N Cu Cl", "(NA1 as N, CU1 as Cu)"),
+    ],
+)
+def test_the_formula_tells_the_elements_of_labels_in_capitals(tmp_path, formula, labels, expected, guessed):
+    rows = "\n".join(f"{label} 0.{index} 0 0" for index, label in enumerate(labels.split()))
+    structure, warned = read(tmp_path, "a.cif", cif_file(rows, f"_chemical_formula_sum {formula}"))
+    assert symbols(structure) == expected
+    assert guessed in warned and bool(warned) == bool(guessed)
+
+
 def test_a_site_that_is_listed_twice_is_one_atom(tmp_path):
     assert symbols(read(tmp_path, "a.cif", cif_file("C1 0 0 0\nO1 0.5 0 0\nC2 1 0 0"))[0]) == "C O"
 

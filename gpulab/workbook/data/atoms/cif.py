@@ -18,6 +18,7 @@ from ase.io.cif import CIFBlock, parse_cif
 from ase.neighborlist import neighbor_list
 from scipy.spatial import KDTree
 
+from gpulab.workbook.data.atoms.elements import NEVER_ONE_LETTER
 from gpulab.workbook.data.atoms.frames import first_frame
 from gpulab.workbook.data.atoms.mmcif import load_mmcif
 
@@ -45,14 +46,37 @@ def element(label: str) -> str:
     raise ValueError(f"cannot tell the element of site {label!r}")
 
 
+def formula_elements(block: CIFBlock) -> set[str]:
+    """From 'Cl Na', 'CL NA' or 'NaCl'."""
+    formula = str(block.get("_chemical_formula_sum", ""))
+    return {symbol.capitalize() for symbol in re.findall(r"\b[A-Z]{2}(?![A-Za-z])|[A-Z][a-z]?", formula)}
+
+
+def readings(label: str, formula: set[str]) -> list[str]:
+    """The elements that a label may stand for, the likeliest first. CA1 is calcium, or a carbon marked A."""
+    one, two = label[:1], label[:2].capitalize()
+    if not re.match("[A-Z]{2}", label) or one not in atomic_numbers or two not in atomic_numbers:
+        return [element(re.sub("(?i)^Wat", "O", label))]
+    if label.startswith(NEVER_ONE_LETTER):
+        return [two]
+    if in_formula := [symbol for symbol in (two, one) if symbol in formula]:
+        return in_formula
+    return [one, two] if re.match("[HCNOP][^URI]", label) else [two, one]
+
+
 def site_elements(block: CIFBlock) -> list[str]:
     if types := column(block, "_atom_site_type_symbol"):
         return [element(str(symbol)) for symbol in types]
-    # A second capital often only marks the site: CA1 and HO2 are carbon and hydrogen, though CL1 and NI1 are not.
-    labels = [re.sub(r"^([HCNOP])(?![LURI])[A-Z].*", r"\1", str(label)) for label in column(block, "_atom_site_label")]
+    labels = [str(label) for label in column(block, "_atom_site_label")]
     if not labels:
         raise ValueError("it has neither _atom_site_type_symbol nor _atom_site_label to tell the elements from")
-    return [element(re.sub("^Wat", "O", label)) for label in labels]
+    # Where Ca1 accounts for the formula's calcium, CA1 is something else.
+    formula = formula_elements(block) - {label[:2] for label in labels if re.match("[A-Z][a-z]", label)}
+    options = {label: readings(label, formula) for label in labels}
+    if guesses := [f"{label} as {symbols[0]}" for label, symbols in options.items() if len(symbols) > 1]:
+        listed = ", ".join(guesses[:5]) + (", ..." if len(guesses) > 5 else "")
+        warnings.warn(f"read labels that fit two elements ({listed}): add _atom_site_type_symbol", stacklevel=1)
+    return [options[label][0] for label in labels]
 
 
 def symmetry_operations(block: CIFBlock) -> list[gemmi.Op]:
