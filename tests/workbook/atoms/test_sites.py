@@ -182,6 +182,7 @@ def test_a_warning_points_at_the_caller(tmp_path):
         ("a.cif", mmcif_file(in_a_row("UNX", "UNK", "X")), "'UNK' in residue 'UNX' has no known element"),
         ("a.cif", mmcif_file(water())[:-5], "Wrong number of values"),
         ("a.gro", gro_file(in_a_row("DPPC", "NC3 PO4")), "coarse-grained bead"),
+        ("a.gro", gro_file(in_a_row("W", "W")), "element of atom 'W' in residue 'W'"),
     ],
 )
 def test_a_refusal_names_its_cause(tmp_path, file, text, cause):

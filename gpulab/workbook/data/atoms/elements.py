@@ -45,7 +45,8 @@ def element(site: Site, by_case: bool) -> str:
             return two
     if first == "D":
         return "H"
-    if first in ONE_LETTER:
+    is_metal = letters in ("U", "V", "Y") or (letters == "W" and not alone)  # on its own, W is Martini's water
+    if first in ONE_LETTER or is_metal:
         return first
     place = f" in residue {site.residue!r}" if site.residue else ""
     raise ValueError(f"cannot tell the element of atom {site.name!r}{place}: start its name with its symbol")
