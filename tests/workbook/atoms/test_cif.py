@@ -90,6 +90,7 @@ def test_elements(tmp_path, column, names, expected):
         ("PbS", "PB S", "Pb S", ""),
         ("'C2 H N O S'", "CA CD1 HO1 NA SG WAT1", "C C H N S O", ""),
         ("'C Ca'", "Ca1 CA1", "Ca C", ""),
+        ("'Ca O'", "Ca1 CA2", "Ca Ca", ""),
         ("'C Ca O3'", "CA1 C1 O1", "Ca C O", "(CA1 as Ca)"),
         ("?", "NA1 CU1 CL1", "N Cu Cl", "(NA1 as N, CU1 as Cu)"),
     ],

@@ -70,8 +70,9 @@ def site_elements(block: CIFBlock) -> list[str]:
     labels = [str(label) for label in column(block, "_atom_site_label")]
     if not labels:
         raise ValueError("it has neither _atom_site_type_symbol nor _atom_site_label to tell the elements from")
-    # Where Ca1 accounts for the formula's calcium, CA1 is something else.
-    formula = formula_elements(block) - {label[:2] for label in labels if re.match("[A-Z][a-z]", label)}
+    formula = formula_elements(block)
+    # Where the formula has both and Ca1 accounts for its calcium, CA1 is carbon.
+    formula -= {label[:2] for label in labels if re.match("[A-Z][a-z]", label) and label[0] in formula}
     options = {label: readings(label, formula) for label in labels}
     if guesses := [f"{label} as {symbols[0]}" for label, symbols in options.items() if len(symbols) > 1]:
         listed = ", ".join(guesses[:5]) + (", ..." if len(guesses) > 5 else "")
