@@ -16,4 +16,5 @@ MOVED_TO = {
 
 def keep_old_paths() -> None:
     for old, new in MOVED_TO.items():
-        sys.modules[f"gpulab.workbook.{old}"] = importlib.import_module(f"gpulab.workbook.{new}")
+        module = sys.modules[f"gpulab.workbook.{old}"] = importlib.import_module(f"gpulab.workbook.{new}")
+        setattr(sys.modules["gpulab.workbook"], old, module)

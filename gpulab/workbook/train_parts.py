@@ -29,7 +29,7 @@ from gpulab.workbook.training.checkpoints import (
     save_checkpoint,
 )
 from gpulab.workbook.training.flags import LEARNING_RATE, check_flags, make_parser, positive_integer, with_defaults
-from gpulab.workbook.training.prediction import describe_error, write_prediction
+from gpulab.workbook.training.prediction import check_replaceable, describe_error, write_prediction
 from gpulab.workbook.training.problem import Evaluation, Problem, built_in_problem, own_problem
 
 __all__ = ["FORMAT", "VERSION", "load_checkpoint", "main", "positive_integer", "save_checkpoint", "train"]
@@ -92,14 +92,18 @@ def prepare(options: argparse.Namespace) -> tuple[Problem, State | None]:
                 check_writable(options.checkpoint)
             if options.prediction:
                 check_writable(options.prediction)
+                check_replaceable(options.prediction)
     dist.broadcast_object_list(found)
     state = found[0]
     with failing_together():
         problem = (own_problem if options.targets else built_in_problem)(options, state, rank, ranks)
     check_same_data(problem)
     if rank == 0:
-        resuming = [f"Resuming after step {len(state['losses'])}, of --steps {options.steps}."] if state else []
-        print(*problem.notices, *resuming, sep="\n", file=sys.stderr, flush=True)
+        print(*problem.notices, sep="\n", file=sys.stderr)
+        if state and (done := len(state["losses"])) < options.steps:
+            print(f"Resuming after step {done}, of --steps {options.steps}.", file=sys.stderr)
+        elif state:
+            print(f"Nothing to train: --steps is a total, and the checkpoint has {done} already.", file=sys.stderr)
     return problem, state
 
 

@@ -135,3 +135,30 @@ def test_a_refused_write_changes_no_file(tmp_path, rows, output, cause):
     with pytest.raises(ValueError, match=cause):
         write_vtu(source, {"p": torch.zeros(rows)}, tmp_path / output)
     assert list(tmp_path.iterdir()) == [source] and source.read_bytes() == before
+
+
+@pytest.mark.parametrize("suffix", [".vtu", ".vtp"])
+@pytest.mark.parametrize("section", ["point_data", "cell_data"])
+def test_a_text_field_without_its_number_of_components_is_refused(tmp_path, suffix, section):
+    plane = pyvista.Plane(i_resolution=2, j_resolution=2)
+    grid = plane.cast_to_unstructured_grid() if suffix == ".vtu" else plane
+    rows = 9 if section == "point_data" else 4
+    getattr(grid, section).update({"U": np.ones((rows, 5)), "p": np.ones(rows)})
+    grid.save(path := tmp_path / f"case{suffix}", binary=False)
+    path.write_text(path.read_text().replace(' NumberOfComponents="5"', ""))
+    with pytest.raises(ValueError, match=f"'U' has {5 * rows} values, and its header declares {rows}"):
+        read_fields(path, ["U"])
+    assert read_fields(path, ["p"])["p"].tolist() == [[1]] * 9
+
+
+def test_an_integer_in_a_text_ply_does_not_wrap(tmp_path):
+    properties = "".join(f"property {declared}\n" for declared in ("float x", "float y", "float z", "uchar label"))
+    header = f"ply\nformat ascii 1.0\nelement vertex 3\n{properties}element face 1\nproperty list uchar int corners\n"
+    (tmp_path / "case.ply").write_text(header + "end_header\n0 0 0 1\n1 0 0 300\n0 1 0 2\n3 0 1 2\n")
+    assert read_fields(tmp_path / "case.ply", "label", torch.int64)["label"].tolist() == [[1], [300], [2]]
+
+
+@pytest.mark.parametrize(("names", "dtype"), [([["p", "U"]], torch.float32), (["p"], np.float64)])
+def test_a_wrong_argument_is_not_blamed_on_the_file(tmp_path, names, dtype):
+    with pytest.raises(TypeError, match="must be"):
+        read_fields(save_case(tmp_path / "case.vtu", point_data={"p": np.arange(7.0)}), names, dtype)

@@ -139,6 +139,13 @@ def test_stl_solids_close_their_seams_and_keep_their_size(tmp_path, size, gap):
     assert mesh.points.shape == (5, 2) and mesh.edge_index.shape == (2, 14)
 
 
+@pytest.mark.parametrize(("name", "end"), [("part\0", ""), ("part", "\0")])
+def test_a_text_stl_may_hold_a_nul(tmp_path, name, end):
+    facet = "facet normal 0 0 1\nouter loop\nvertex 0 0 0\nvertex 0 1 0\nvertex 1 0 0\nendloop\nendfacet\n"
+    (tmp_path / "part.stl").write_text(f"solid {name}\n{facet}endsolid\n{end}")
+    assert read_points(tmp_path / "part.stl").tolist() == [[0, 0, 0], [0, 1, 0], [1, 0, 0]]
+
+
 def test_a_binary_stl_may_start_with_solid(tmp_path):
     triangle = struct.pack("<12fH", 0, 0, 1, *np.ravel(CORNERS[1:]), 0)
     content = b"solid part".ljust(80) + struct.pack("<I", 1) + triangle

@@ -10,6 +10,8 @@ from gpulab.workbook.partition import assign_owners, with_halo
 from gpulab.workbook.plots import log_axes, show_recorded
 from gpulab.workbook.session import run_kernel
 from gpulab.workbook.structures import benchmark_molecules
+import gpulab.workbook.geometry
+assert gpulab.workbook.geometry.cylinder_mesh is cylinder_mesh
 """
 
 

@@ -108,6 +108,10 @@ def read_mesh_and_fields(
 ) -> tuple[Mesh, dict[str, torch.Tensor]]:
     """`read_mesh` and `read_fields` from one reading of the file."""
     wanted = [names] if isinstance(names, str) else list(names)
+    if not all(isinstance(name, str) for name in wanted):
+        raise TypeError(f"each field's name must be a string, got {wanted}")
+    if not isinstance(dtype, torch.dtype):
+        raise TypeError(f"dtype must be one of torch's, such as torch.float64, got {dtype}")
 
     def use(contents: Contents) -> tuple[Mesh, dict[str, torch.Tensor]]:
         kept, edge_index = graph_of(contents)

@@ -19,9 +19,17 @@ def window(points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return np.maximum(low - margin / 2, points.min(0)), np.minimum(high + margin / 2, points.max(0))
 
 
+def axes_to_draw(points: np.ndarray) -> list[int]:
+    """A mesh that is flat or one cell thick, as OpenFOAM's 2-D cases are, is drawn in its plane."""
+    deep = [axis for axis, column in enumerate(points.T) if len(np.unique(column)) > 2]
+    return deep if len(deep) == 2 else list(range(points.shape[1]))
+
+
 def plot_prediction(mesh: Mesh, truth: torch.Tensor, prediction: torch.Tensor, name: str) -> str:
     """Draw two `(N, C)` fields and their difference. Returns what the caption must say about the view."""
-    points, edges = mesh.points.numpy(), mesh.edge_index.T.numpy()
+    drawn = axes_to_draw(mesh.points.numpy())
+    points, edges = mesh.points.numpy()[:, drawn], mesh.edge_index.T.numpy()
+    across, up = "xyz"[drawn[0]], "xyz"[drawn[1]]
     fields = {"truth": truth, "prediction": prediction, "error": prediction - truth}
     is_scalar, is_flat = truth.shape[1] == 1, points.shape[1] == 2
     values = {title: (field[:, 0] if is_scalar else field.norm(dim=1)).numpy() for title, field in fields.items()}
@@ -48,8 +56,8 @@ def plot_prediction(mesh: Mesh, truth: torch.Tensor, prediction: torch.Tensor, n
         else:
             dots = axes.scatter(*points[shown].T, c=colors[shown], s=dot_size, linewidths=0, depthshade=False, **style)
             axes.set(zlabel="z", zlim=(low[2], high[2]))
-        axes.set(title=title, xlabel="x", ylabel="y", xlim=(low[0], high[0]), ylim=(low[1], high[1]), aspect="equal")
-        axes.locator_params(nbins=4)
+        axes.set(title=title, xlabel=across, ylabel=up, xlim=(low[0], high[0]), ylim=(low[1], high[1]), aspect="equal")
+        axes.locator_params(nbins=4 if is_flat else 2)
         quantity = f"error in {name}" if title == "error" else name
         label = literal(quantity if is_scalar else f"|{quantity}|") + " (the file's units)"
         bar = figure.colorbar(dots, ax=axes, label=label, location="bottom", shrink=0.85, pad=0.05 if is_flat else 0.12)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 FORMAT, VERSION = "gpulab-checkpoint", 2
-REMEDY = "Name another --checkpoint to start afresh."
+REMEDY = "Repeat its flags and files, or name another --checkpoint to start afresh."
 State = dict[str, Any]
 
 
@@ -26,10 +26,12 @@ def read_checkpoint(path: Path) -> State:
     """Version 2 only added keys, so both versions are read alike."""
     try:
         state = torch.load(path, map_location="cpu", weights_only=True)
-    except (FileNotFoundError, IsADirectoryError, PermissionError) as error:
+    except FileNotFoundError as error:
+        raise ValueError(f"Cannot read {path}: there is no such file in {path.parent.resolve()}") from error
+    except (IsADirectoryError, PermissionError) as error:
         raise ValueError(f"Cannot read {path}: {error.strerror}") from error
     except Exception as error:
-        raise ValueError(f"{path} is damaged ({type(error).__name__}). Move it away to start afresh.") from error
+        raise ValueError(f"{path} is damaged, or is no checkpoint ({type(error).__name__})") from error
     if not isinstance(state, dict) or state.get("format") != FORMAT:
         raise ValueError(f"{path} is not a checkpoint of this script")
     if state["version"] > VERSION:
@@ -59,7 +61,10 @@ def order_of_meshes(path: Path, state: State, meshes: list[dict[str, str]]) -> l
     unmatched: dict[str, list[int]] = {mesh["fingerprint"]: [] for mesh in state["meshes"]}
     for place, mesh in enumerate(meshes):
         if mesh["fingerprint"] not in unmatched:
-            raise ValueError(f"{path} was not trained on {mesh['file']}: its points, edges or fields differ. {REMEDY}")
+            raise ValueError(
+                f"{path} was not trained on {mesh['file']}: its points, edges or fields differ. "
+                "Leave it out of --mesh, or name another --checkpoint to start afresh."
+            )
         unmatched[mesh["fingerprint"]].append(place)
     order = []
     for mesh in state["meshes"]:

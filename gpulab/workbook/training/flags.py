@@ -40,24 +40,30 @@ def make_parser() -> argparse.ArgumentParser:
     add = parser.add_argument
     add("--checkpoint", type=path, required=True, metavar="FILE", help="written as it goes; resumed from if it exists")
     add("--mesh", nargs="+", default=[], metavar="FILE", help="instead of a generated one of --nodes nodes")
-    for flag, default in {"nodes": 4000, "hidden": 32, "layers": 4, "steps": 100, "save-every": 10}.items():
-        add(f"--{flag}", type=positive_integer, default=default, metavar="N", help=f"default: {default}")
+    for flag, default, meaning in (
+        ("--nodes", 4000, "the size of the generated mesh"),
+        ("--hidden", 32, "the model's width"),
+        ("--layers", 4, "its number of blocks"),
+        ("--steps", 100, "the total, which includes the checkpoint's steps"),
+        ("--save-every", 10, "steps between checkpoints"),
+    ):
+        add(flag, type=positive_integer, default=default, metavar="N", help=f"{meaning}; default: {default}")
     add("--learning-rate", type=positive_number, metavar="RATE", help=f"default: the checkpoint's, or {LEARNING_RATE}")
     add("--shares", type=float, nargs="+", metavar="SHARE", help="each rank's share of the nodes; default: equal")
     add("--low-memory", action="store_true", help="run the blocks again in the backward pass")
     add("--device", choices=["cpu", "cuda"], help="default: CUDA when present")
     add("--timeout", type=positive_integer, default=120, metavar="SECONDS", help="how long to wait for a silent rank")
-    # Scripts may shorten --timeout to --t, which --targets alone would make ambiguous.
+    # Scripts may shorten --timeout to --t, which the flags below would make ambiguous.
     add("--t", dest="timeout", type=positive_integer, default=argparse.SUPPRESS, help=argparse.SUPPRESS)
 
     own = parser.add_argument_group("your own fields")
     add = own.add_argument
     add("--targets", nargs="+", default=[], metavar="NAME", help="the fields to learn; default: the built-in flow")
     add("--inputs", nargs="+", default=[], metavar="NAME", help="fields that the model is given, besides the geometry")
-    add("--prediction", type=path, metavar="FILE.vtu", help="write the prediction for the mesh whose error is reported")
+    add("--prediction", type=path, metavar="FILE.vtu", help="a new file, for the prediction on the tested mesh")
     add = own.add_mutually_exclusive_group().add_argument
     add("--held-out", type=path, metavar="FILE", help="test on it, never train on it; default: the last of several")
-    add("--no-held-out", action="store_true", help="train on every mesh")
+    add("--train-on-all", action="store_true", help="train on every mesh")
     return parser
 
 

@@ -10,6 +10,7 @@ from gpulab.workbook.data.meshes import Mesh
 from gpulab.workbook.training.simulations import Fields, Simulation
 
 ROUNDING = 1e-10  # a component that varies by less, relative to its field's largest value, is constant
+NOISE = 1e-6  # so is one that varies by less than this share of another, as Uz does in a 2-D case in float32
 SHORTEST_EDGE = 1e-6  # relative to the typical one: two nodes may lie in one place
 
 
@@ -23,7 +24,8 @@ class Scale(NamedTuple):
     def of(cls, tensors: list[torch.Tensor]) -> "Scale":
         values = torch.cat(tensors)
         std, mean = torch.std_mean(values, dim=0, correction=0)
-        return cls(mean, std.where(std > ROUNDING * values.abs().max(), 0))
+        varies = (std > ROUNDING * values.abs().max()) & (std > NOISE * std.max())
+        return cls(mean, std.where(varies, 0))
 
     def normalize(self, values: torch.Tensor) -> torch.Tensor:
         return ((values - self.mean) / self.std).where(self.std > 0, 0)

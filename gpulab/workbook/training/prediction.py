@@ -6,6 +6,7 @@ import torch
 
 from gpulab.models import MeshGraphNet
 from gpulab.workbook.data.files import FileName
+from gpulab.workbook.data.meshes import read_contents
 from gpulab.workbook.data.paraview import write_vtu
 from gpulab.workbook.measure.machine import Device
 from gpulab.workbook.training.checkpoints import read_checkpoint
@@ -25,6 +26,18 @@ def check_output(output: Path, inputs: list[Path]) -> None:
     for file in inputs:
         if same_file(output, file):
             raise ValueError(f"writing {output} would overwrite {file}, which is an input")
+
+
+def check_replaceable(output: Path) -> None:
+    """Only an earlier prediction is overwritten. Any other file may be a simulation that took days."""
+    if not output.exists():
+        return
+    try:
+        names = read_contents(output, lambda contents: [*contents.point_data, *contents.cell_data])
+    except ValueError:
+        names = []
+    if not names or not all(name.endswith(("_predicted", "_true", "_error")) for name in names):
+        raise ValueError(f"{output} exists, and is not an earlier prediction. Name a new file to write.")
 
 
 def same_file(first: Path, second: Path) -> bool:
@@ -49,6 +62,7 @@ def predict(checkpoint: FileName, file: FileName, *, output: FileName | None = N
     checkpoint = Path(checkpoint).expanduser()
     if output is not None:
         check_output(Path(output).expanduser(), [checkpoint, Path(file).expanduser()])
+        check_replaceable(Path(output).expanduser())
     state = read_checkpoint(checkpoint)
     if "statistics" not in state:
         raise ValueError(f"{checkpoint} fits the built-in flow: train with --targets to predict a file's fields")

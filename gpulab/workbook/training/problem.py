@@ -82,7 +82,7 @@ def own_problem(options: argparse.Namespace, state: State | None, rank: int, ran
     settings = {"targets": targets, "inputs": inputs, "hidden": options.hidden, "layers": options.layers}
     if state:
         check_settings(options.checkpoint, state, settings)
-    training, held_out = read_simulations(files_to_read(options), targets, inputs, not options.no_held_out)
+    training, held_out = read_simulations(files_to_read(options), targets, inputs, not options.train_on_all)
     tested = held_out or training[-1]
     meshes = [record_of(simulation) for simulation in training]
     if state:
@@ -113,4 +113,6 @@ def describe(training: list[Simulation], held_out: Simulation | None, statistics
     for name, scale in (statistics.targets | statistics.inputs).items():
         if not scale.std.any():
             notices.append(f"{name} is the same everywhere in the training meshes, so nothing is learned about it.")
+        elif constant := [f"{name}[{component}]" for component, std in enumerate(scale.std) if std == 0]:
+            notices.append(f"Taken as constant in the training meshes, so not learned: {', '.join(constant)}.")
     return notices

@@ -25,6 +25,7 @@ CAUSES = {
     "--mesh a.vtu b.vtu --targets p --prediction b.vtu": "would overwrite b.vtu",
     "--mesh a.vtu --targets p --prediction link.vtu": "would overwrite a.vtu",
     "--mesh a.vtu --held-out b.vtu --targets p --prediction b.vtu": "would overwrite b.vtu",
+    "--mesh a.vtu --targets p --prediction c.vtu": "c.vtu exists, and is not an earlier prediction",
     "--mesh a.vtu --targets p --checkpoint a.vtu": "would overwrite a.vtu",
     "--mesh a.vtu --targets p --checkpoint out.vtu --prediction out.vtu": "would overwrite out.vtu",
     "--mesh a.vtu --targets p --prediction out.csv": "must end in .vtu",

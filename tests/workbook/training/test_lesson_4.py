@@ -6,6 +6,7 @@ import matplotlib.pyplot as plt
 import nbformat
 import numpy as np
 import pytest
+import pyvista
 
 from gpulab import workbook as wb
 from tests.helpers import ROOT
@@ -25,7 +26,8 @@ def run_lesson(monkeypatch, **variables):
     monkeypatch.setattr(wb, "show", said.append)
     with plt.rc_context():
         exec(code, names)
-        plt.gcf().canvas.draw()
+        names["figure"] = plt.gcf()
+        names["figure"].canvas.draw()
     plt.close()
     return names, said
 
@@ -44,3 +46,12 @@ def test_it_learns_the_readers_field_and_holds_the_last_file_out(cases, monkeypa
 @pytest.mark.parametrize(("field", "words"), [("p", "a.vtu, which the model also trains on"), (None, "built-in flow")])
 def test_it_says_what_one_file_is_tested_on(cases, monkeypatch, field, words):
     assert words in run_lesson(monkeypatch, MESH="a.vtu", FIELD=field, STEPS=5)[1][0]
+
+
+@pytest.mark.parametrize("depth", [1, 2])
+def test_a_mesh_that_is_flat_or_one_cell_thick_is_drawn_in_its_plane(cases, monkeypatch, depth):
+    grid = pyvista.ImageData(dimensions=(6, depth, 5)).cast_to_unstructured_grid()
+    grid["p"] = grid.points[:, 0]
+    grid.save("thin.vtu")
+    axes = run_lesson(monkeypatch, MESH="thin.vtu", FIELD="p", STEPS=5)[0]["figure"].axes[0]
+    assert (axes.name, axes.get_xlabel(), axes.get_ylabel()) == ("rectilinear", "x", "z")

@@ -126,7 +126,7 @@ def test_it_learns_from_the_geometry_alone(cases, capsys, dimensions):
         ("--mesh a.vtu b.vtu c.vtu", "ab", "held-out mesh c.vtu"),
         ("--mesh b.vtu c.vtu --held-out a.vtu", "bc", "held-out mesh a.vtu"),
         ("--mesh a.vtu b.vtu c.vtu --held-out ./b.vtu", "ac", "held-out mesh b.vtu"),
-        ("--mesh a.vtu b.vtu c.vtu --no-held-out", "abc", "training mesh c.vtu"),
+        ("--mesh a.vtu b.vtu c.vtu --train-on-all", "abc", "training mesh c.vtu"),
         ("--mesh a.vtu", "a", "training mesh a.vtu"),
     ],
 )
@@ -160,6 +160,25 @@ def test_cell_data_trains_as_its_mean_at_each_point(cases):
     run("--mesh points.vtu --targets T --checkpoint points.pt")
     assert torch.load("run.pt")["losses"] == pytest.approx(torch.load("points.pt")["losses"], rel=1e-5)
     np.testing.assert_allclose(meshio.read("out.vtu").point_data["T_true"], at_points, rtol=1e-12)
+
+
+def test_rounding_noise_in_one_component_is_not_learned(cases, capsys):
+    velocity = write_case("clean.vtu", 0)[1]["U"]
+    noise = np.random.default_rng(0).normal(size=(80, 3)) * [0, 0, 1e-8]
+    write_case("noisy.vtu", 0, U=velocity + noise)
+    run("--mesh clean.vtu --targets U --checkpoint clean.pt")
+    capsys.readouterr()
+    run("--mesh noisy.vtu --targets U")
+    assert "not learned: U[2]" in capsys.readouterr().err
+    assert torch.load("run.pt")["losses"] == pytest.approx(torch.load("clean.pt")["losses"], rel=1e-6)
+
+
+def test_only_an_earlier_prediction_is_replaced(cases):
+    run("--mesh a.vtu --targets p --prediction out.vtu")
+    predict("run.pt", "b.vtu", output="out.vtu")
+    np.testing.assert_array_equal(meshio.read("out.vtu").points, meshio.read("b.vtu").points)
+    with pytest.raises(ValueError, match="c.vtu exists, and is not an earlier prediction"):
+        predict("run.pt", "b.vtu", output="c.vtu")
 
 
 def test_a_constant_target_is_predicted_as_that_constant(cases, capsys):

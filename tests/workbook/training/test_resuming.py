@@ -18,7 +18,7 @@ LOSSES_OF_0_1_0 = [0.72612065, 0.71613818, 0.71095401, 0.70766377, 0.70477831, 0
 
 
 def test_a_resumed_run_equals_an_uninterrupted_one_though_its_files_were_renamed(cases):
-    flags = "--targets p U --inputs inlet --no-held-out"
+    flags = "--targets p U --inputs inlet --train-on-all"
     run(f"--mesh a.vtu b.vtu c.vtu {flags} --steps 7 --learning-rate 0.01 --checkpoint whole.pt")
     run(f"--mesh a.vtu b.vtu c.vtu {flags} --steps 2 --learning-rate 0.01")
     Path("moved").mkdir()
@@ -38,7 +38,7 @@ OTHER_RUNS = {
     "--mesh a.vtu c.vtu": "also trained on b.vtu",
     "--mesh a.vtu b.vtu": "also trained on b.vtu",
     "--mesh a.vtu a.vtu b.vtu c.vtu": "some are copies",
-    "--no-held-out": "not trained on c.vtu",
+    "--train-on-all": "not trained on c.vtu",
     "--targets U": r"targets = \['p'\], not \['U'\]",
     "--inputs U": r"inputs = \['inlet'\], not \['U'\]",
     "--hidden 4": "hidden = 8, not 4",
@@ -96,7 +96,7 @@ def test_checkpoints_that_do_not_fit_are_refused(tmp_path):
         load_checkpoint(path, {})
 
 
-@pytest.mark.parametrize("flags", ["--mesh ''", "--t 60", "--shares 2 --low-memory --save 3 --timeout 60"])
+@pytest.mark.parametrize("flags", ["--mesh ''", "--t 60 --no 100", "--shares 2 --low-memory --save 3 --timeout 60"])
 def test_the_flags_of_release_0_1_0_give_its_losses(cases, flags):
     run(f"--layers 1 --nodes 100 {flags}")
     assert torch.load("run.pt")["losses"] == pytest.approx(LOSSES_OF_0_1_0[:4], rel=1e-5)

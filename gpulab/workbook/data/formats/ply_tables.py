@@ -71,7 +71,8 @@ def fill(table: Table, body: bytes, bounds: np.ndarray, binary: bool) -> None:
             break
         dtype = declared if binary else PARSED
         if length_dtype is None:
-            table.numbers[name] = numbers_at(body, dtype, advance(dtype, 1)).astype(declared)
+            numbers = numbers_at(body, dtype, advance(dtype, 1))
+            table.numbers[name] = numbers.astype(declared) if declared.kind == "f" else numbers  # a uchar would wrap
             continue
         length_dtype = length_dtype if binary else PARSED
         lengths = numbers_at(body, length_dtype, advance(length_dtype, 1)).astype(np.int64)

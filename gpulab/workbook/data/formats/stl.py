@@ -26,10 +26,11 @@ def load_stl(path: Path) -> Contents:
     content = path.read_bytes()
     promised = 84 + 50 * int.from_bytes(content[80:84], "little")  # only its length marks a binary STL
     if len(content) != promised:
-        text = decode(content).strip()
-        if "\0" in text:
-            raise ValueError(f"its binary header promises {promised:,} bytes, and it has {len(content):,}")
+        decoded = decode(content)
+        text = decoded.replace("\0", " ").strip()  # programs in C may leave one after a name
         if not text.rpartition("\n")[2].strip().lower().startswith("endsolid"):  # trimesh would drop the last solid
+            if "\0" in decoded:
+                raise ValueError(f"its binary header promises {promised:,} bytes, and it has {len(content):,}")
             raise ValueError("it does not end in 'endsolid'")
         content = text.encode()
     loaded = trimesh.exchange.stl.load_stl(io.BytesIO(content))

@@ -12,7 +12,7 @@ from gpulab.workbook.data.cells import Block, Contents, by_size
 from gpulab.workbook.data.files import decode, temporary_copy
 from gpulab.workbook.data.formats.pieces import join_pieces
 from gpulab.workbook.data.formats.vtk_cells import CORNER_ORDER, POLYHEDRON, TYPES_OF, unknown_types, vtk_blocks
-from gpulab.workbook.data.formats.vtk_xml import piece_counts, plain_xml
+from gpulab.workbook.data.formats.vtk_xml import misfit_fields, piece_counts, plain_xml
 
 INSTALL = 'In a checkout: pip install ".[pyvista]"'
 
@@ -94,7 +94,9 @@ def load_xml(content: bytes, suffix: str) -> Contents:
     from vtkmodules.vtkIOXML import vtkXMLPolyDataReader, vtkXMLUnstructuredGridReader
 
     reader = vtkXMLPolyDataReader() if suffix == ".vtp" else vtkXMLUnstructuredGridReader()
-    return load_with(reader, content, max(len(piece_counts(content, "NumberOfPoints")), 1))
+    contents = load_with(reader, content, max(len(piece_counts(content, "NumberOfPoints")), 1))
+    contents.field_faults |= misfit_fields(content)
+    return contents
 
 
 def load_vtp(path: Path) -> Contents:

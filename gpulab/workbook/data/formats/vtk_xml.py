@@ -1,6 +1,7 @@
 """What VTK's XML formats share, before a library reads them."""
 
 import re
+from xml.etree import ElementTree
 
 from gpulab.workbook.data.files import decode
 
@@ -28,3 +29,21 @@ def piece_counts(content: bytes, attribute: str) -> list[int]:
     tags = re.findall(rb"(?s)<!--.*?-->|(<Piece\s[^>]*>)", content.partition(b"<AppendedData")[0])
     pattern = attribute.encode() + rb"\s*=\s*[\"']\s*(\d+)"
     return [int(count) for tag in tags for count in re.findall(pattern, tag)]
+
+
+def misfit_fields(content: bytes) -> dict[str, str]:
+    """What is wrong with each field in text whose length is not the declared one. Both libraries cut or skip those."""
+    head, appended, _ = content.partition(b"<AppendedData")
+    if b"ascii" not in head:
+        return {}
+    faults = {}
+    for piece in ElementTree.fromstring(head + b"</VTKFile>" if appended else head).iter("Piece"):
+        points = int(piece.get("NumberOfPoints", 0))
+        cells = sum(int(piece.get(f"NumberOf{kind}", 0)) for kind in ("Cells", "Verts", "Lines", "Strips", "Polys"))
+        for section, rows in (("PointData", points), ("CellData", cells)):
+            for array in piece.iterfind(f"{section}/DataArray[@format='ascii']"):
+                found = len((array.text or "").split())
+                declared = rows * int(array.get("NumberOfComponents") or 1)
+                if found != declared and array.get("type") != "String":
+                    faults[array.get("Name", "")] = f"has {found:,} values, and its header declares {declared:,}"
+    return faults

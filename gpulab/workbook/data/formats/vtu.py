@@ -14,7 +14,7 @@ from gpulab.workbook.data.cells import SHAPES, Block, Contents
 from gpulab.workbook.data.files import temporary_copy
 from gpulab.workbook.data.formats.vtk import INSTALL, has_pyvista, load_xml, needs_pyvista
 from gpulab.workbook.data.formats.vtk_cells import TURNED_WEDGE
-from gpulab.workbook.data.formats.vtk_xml import RAW_DATA, piece_counts, plain_xml
+from gpulab.workbook.data.formats.vtk_xml import RAW_DATA, misfit_fields, piece_counts, plain_xml
 
 LAGRANGE_SHAPES = {"curve": "line", "quadrilateral": "quad", "tetrahedron": "tetra"}
 OFFSET = re.compile(rb"\soffset\s*=\s*[\"']\s*(\d+)\s*[\"']")
@@ -75,8 +75,10 @@ def load_vtu(path: Path) -> Contents:
         with temporary_copy(raw_as_base64(content), ".vtu") as copy, contextlib.redirect_stderr(io.StringIO()):
             mesh = meshio.vtu.read(copy)
         if dropped := sum(cell_counts) - sum(map(len, mesh.cells)):
-            raise ValueError(f"it does not know the type of {dropped:,} cells")
-        return contents_of(mesh)
+            raise ValueError(f"{dropped:,} cells have a type that it does not know")
+        contents = contents_of(mesh)
+        contents.field_faults |= misfit_fields(content)
+        return contents
     except Exception as error:  # meshio raises all sorts for what it does not know, such as newer versions
         if has_faces:
             raise ValueError(needs_pyvista("a VTU file with polyhedra")) from error
