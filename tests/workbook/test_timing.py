@@ -1,5 +1,7 @@
+import re
 import subprocess
 import sys
+import threading
 
 import pytest
 import torch
@@ -62,7 +64,7 @@ def test_a_budget_must_be_positive(budget):
 
 
 COLD_START = """
-import threading, torch, warp as wp
+import threading, gpulab, numpy, torch, warp as wp
 from scipy.spatial import KDTree
 from gpulab import workbook as wb
 
@@ -103,6 +105,8 @@ points = torch.rand(100, 3)
 contenders = {"threads": lambda: KDTree(points).query(points, workers=4), "torch": lambda: torch.ones(10**5).sum()}
 contenders["kernel"] = cold_kernel()
 contenders["full, kernel"] = with_no_memory_left(cold_kernel())
+contenders["full, layer"] = with_no_memory_left(lambda: gpulab.ball_pairs(points, points, 0.1))
+contenders["full, NumPy"] = with_no_memory_left(lambda: numpy.ones((300, 300)) @ numpy.ones((300, 300)))
 contenders["huge thread"] = start_a_huge_thread
 for budget in (5e6, 2e7):
     timings = wb.compare(contenders, repeats=1, memory_budget=budget)
@@ -116,7 +120,32 @@ def test_a_small_budget_lets_a_fresh_process_compile_and_start_threads(tmp_path)
     command = [sys.executable, "cold.py"]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=False, timeout=300)
     assert done.returncode == 0, done.stderr
-    assert done.stdout.count("statuses: ['ok', 'ok', 'ok', 'ok', 'out of memory']") == 2, done.stdout
+    either = "'(?:ok|out of memory)'"  # with no memory left, a layer's own tensors may not fit
+    assert len(re.findall(rf"\['ok', 'ok', 'ok', 'ok', {either}, {either}, 'out of memory'\]", done.stdout)) == 2
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the cap is for Linux")
+def test_launches_that_overlap_in_threads_leave_the_cap_in_place(monkeypatch):
+    import resource
+
+    import warp
+
+    first_is_in, second_is_in, first_is_out = (threading.Event() for _ in range(3))
+    monkeypatch.setattr(warp, "launch", lambda entered, awaited: (entered.set(), awaited.wait(10)))
+
+    def overlap():
+        first = threading.Thread(target=lambda: (warp.launch(first_is_in, second_is_in), first_is_out.set()))
+        first.start()
+        first_is_in.wait(10)
+        warp.launch(second_is_in, first_is_out)
+        first.join()
+
+    def probe():
+        limits.append(resource.getrlimit(resource.RLIMIT_DATA)[0])
+
+    limits = []
+    compare({"overlap": overlap, "probe": probe}, repeats=1, memory_budget=1e8)
+    assert limits and resource.RLIM_INFINITY not in limits
 
 
 def test_other_errors_are_raised_unless_asked_to_go_on():

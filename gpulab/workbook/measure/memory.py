@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from unittest import mock
 
+import numpy as np
 import psutil
 import torch
 
@@ -105,15 +106,21 @@ def memory_cap(device: Device, budget: float | None) -> contextlib.AbstractConte
     return data_limit(psutil.Process().memory_info().data + int(room))
 
 
-def uncapped_compiler() -> contextlib.AbstractContextManager[object]:
-    """A first launch compiles, and Warp's compiler ends the process if the function has left it no memory."""
-    if (warp := sys.modules.get("warp")) is None:
-        return contextlib.nullcontext()
-    return mock.patch.object(warp, "launch", data_limit(None)(warp.launch))
+@contextlib.contextmanager
+def uncapped_compiler() -> Iterator[None]:
+    """A first launch or load compiles, and Warp's compiler ends the process if the function has left it no memory."""
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(data_limit(sys.maxsize))  # puts the cap back, even if threads' launches overlapped
+        if warp := sys.modules.get("warp"):
+            for name in ("launch", "load_module"):
+                stack.enter_context(mock.patch.object(warp, name, data_limit(None)(getattr(warp, name))))
+        yield
 
 
 def fits_in(budget: float, function: Callable[[], object]) -> bool:
     """A first call that goes over may only have compiled or imported something, so it gets a second try."""
+    with data_limit(None):
+        np.ones((512, 512)) @ np.ones((512, 512))  # OpenBLAS ends the process if it cannot get its buffers
     with uncapped_compiler():
         return peak_memory(function) <= budget or peak_memory(function) <= budget
 

@@ -1,5 +1,6 @@
 """Honest timing: warm up, wait for the device, take turns, report the median and the spread."""
 
+import contextlib
 import itertools
 import statistics
 import time
@@ -123,14 +124,16 @@ def compare(
             result.seconds = result.seconds or [time.perf_counter() - start]
 
     results = {name: Measurement(name) for name in contenders}
-    with memory_cap(device, memory_budget):
+    with memory_cap(device, None):
         for turn, (name, function) in itertools.product(turns, contenders.items()):
             result = results[name]
             if isinstance(function, str):
                 result.status, result.reason = "not available", function
             elif result.status == "ok":
                 try:
-                    take_turn(turn, function, result)
+                    # A fresh cap for each call, or what one contender leaves in the heap would starve the next.
+                    with memory_cap(device, memory_budget) if memory_budget else contextlib.nullcontext():
+                        take_turn(turn, function, result)
                 except Exception as error:
                     if is_out_of_memory(error):
                         result.status = "out of memory"
