@@ -42,7 +42,7 @@ def plot_prediction(mesh: Mesh, truth: torch.Tensor, prediction: torch.Tensor, n
         view += ", cut open across y"
     dot_size = np.clip(15_000 / shown.sum(), 0.5, 20)
 
-    figure = plt.figure(figsize=(11, 3.6))
+    figure = plt.figure(figsize=(11, 3.6), layout="constrained")
     shared = Normalize(values["truth"].min(), values["truth"].max())
     for column, (title, colors) in enumerate(values.items(), 1):
         style: dict[str, Any] = {"cmap": "viridis", "norm": shared}
