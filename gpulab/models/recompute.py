@@ -46,7 +46,7 @@ def holding(slots: list[Slot], weights: Tensors) -> Iterator[None]:
 
 
 def trim_heap(inputs: Tensors) -> None:
-    """Large tensors that land in holes of the C heap stay resident once freed: 1.5 GB of them at 1.2 million edges."""
+    """Large tensors that land in holes of the C heap stay resident once freed: 0.6 GB of them at 1.2 million edges."""
     if is_traced() or sys.platform != "linux":
         return
     if any(tensor.is_cpu and tensor.nbytes >= MAPPED_BYTES for tensor in inputs):
