@@ -64,7 +64,7 @@ def test_a_budget_must_be_positive(budget):
 
 
 COLD_START = """
-import threading, gpulab, numpy, torch, warp as wp
+import importlib, threading, gpulab, numpy, torch, warp as wp
 from scipy.spatial import KDTree
 from gpulab import workbook as wb
 
@@ -105,6 +105,7 @@ points = torch.rand(100, 3)
 contenders = {"threads": lambda: KDTree(points).query(points, workers=4), "torch": lambda: torch.ones(10**5).sum()}
 contenders["kernel"] = cold_kernel()
 contenders["full, kernel"] = with_no_memory_left(cold_kernel())
+contenders["full, import"] = with_no_memory_left(lambda: importlib.import_module("heavy"))
 contenders["full, layer"] = with_no_memory_left(lambda: gpulab.ball_pairs(points, points, 0.1))
 contenders["full, NumPy"] = with_no_memory_left(lambda: numpy.ones((300, 300)) @ numpy.ones((300, 300)))
 contenders["huge thread"] = start_a_huge_thread
@@ -115,13 +116,15 @@ for budget in (5e6, 2e7):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the cap is for Linux")
-def test_a_small_budget_lets_a_fresh_process_compile_and_start_threads(tmp_path):
+def test_a_small_budget_lets_a_fresh_process_compile_import_and_start_threads(tmp_path):
+    (tmp_path / "heavy.py").write_text("table = bytes(10**8)")
     (tmp_path / "cold.py").write_text(COLD_START)
     command = [sys.executable, "cold.py"]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=False, timeout=300)
     assert done.returncode == 0, done.stderr
     either = "'(?:ok|out of memory)'"  # with no memory left, a layer's own tensors may not fit
-    assert len(re.findall(rf"\['ok', 'ok', 'ok', 'ok', {either}, {either}, 'out of memory'\]", done.stdout)) == 2
+    expected = rf"\['ok', 'ok', 'ok', 'ok', 'ok', {either}, {either}, 'out of memory'\]"
+    assert len(re.findall(expected, done.stdout)) == 2, done.stdout
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the cap is for Linux")

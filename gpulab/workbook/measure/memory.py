@@ -107,22 +107,30 @@ def memory_cap(device: Device, budget: float | None) -> contextlib.AbstractConte
 
 
 @contextlib.contextmanager
-def uncapped_compiler() -> Iterator[None]:
-    """A first launch or load compiles, and Warp's compiler ends the process if the function has left it no memory."""
+def uncapped_setup() -> Iterator[None]:
+    """Lift the cap while a first call compiles or imports, since neither recovers from running out of memory.
+
+    Warp's compiler ends the process, and a package that is imported by half stays broken.
+    """
+    steps = [(sys.modules["importlib._bootstrap"], "_find_and_load")]  # every way to import leads here
+    if warp := sys.modules.get("warp"):
+        steps += [(warp, "launch"), (warp, "load_module")]
     with contextlib.ExitStack() as stack:
-        stack.enter_context(data_limit(sys.maxsize))  # puts the cap back, even if threads' launches overlapped
-        if warp := sys.modules.get("warp"):
-            for name in ("launch", "load_module"):
-                stack.enter_context(mock.patch.object(warp, name, data_limit(None)(getattr(warp, name))))
+        for module, name in steps:
+            stack.enter_context(mock.patch.object(module, name, data_limit(None)(getattr(module, name))))
         yield
 
 
 def fits_in(budget: float, function: Callable[[], object]) -> bool:
     """A first call that goes over may only have compiled or imported something, so it gets a second try."""
-    with data_limit(None):
-        np.ones((512, 512)) @ np.ones((512, 512))  # OpenBLAS ends the process if it cannot get its buffers
-    with uncapped_compiler():
-        return peak_memory(function) <= budget or peak_memory(function) <= budget
+
+    def capped() -> object:  # each try gets a fresh cap, and the thread that watches it starts outside
+        with memory_cap("cpu", budget):
+            return function()
+
+    np.ones((512, 512)) @ np.ones((512, 512))  # OpenBLAS ends the process if it cannot get its buffers
+    with uncapped_setup():
+        return peak_memory(capped) <= budget or peak_memory(capped) <= budget
 
 
 def is_out_of_memory(error: Exception) -> bool:

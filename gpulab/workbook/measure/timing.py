@@ -111,9 +111,7 @@ def compare(
         turns = ["budget", *turns[1:]] if warmup else ["budget", *turns]  # it serves as the first warm-up
 
     def take_turn(turn: str, function: Callable[[], object], result: Measurement) -> None:
-        if turn == "budget":
-            result.status = "ok" if fits_in(memory_budget or 0, function) else "out of memory"
-        elif turn == "warm up":
+        if turn == "warm up":
             time_once(function, device)
         elif turn == "time":
             result.seconds.append(time_once(function, device))
@@ -131,6 +129,9 @@ def compare(
                 result.status, result.reason = "not available", function
             elif result.status == "ok":
                 try:
+                    if turn == "budget":
+                        result.status = "ok" if fits_in(memory_budget or 0, function) else "out of memory"
+                        continue
                     # A fresh cap for each call, or what one contender leaves in the heap would starve the next.
                     with memory_cap(device, memory_budget) if memory_budget else contextlib.nullcontext():
                         take_turn(turn, function, result)
