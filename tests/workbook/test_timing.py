@@ -51,6 +51,10 @@ def test_a_function_that_is_a_little_over_its_budget_is_out_of_memory():
     assert [m.status for m in timings.measurements] == ["ok", "out of memory"]
 
 
+def test_the_cap_itself_takes_nothing_from_a_small_budget():
+    assert compare({"nothing": int}, memory_budget=5e5)["nothing"].status == "ok"
+
+
 @pytest.mark.parametrize("warmup, calls", [(0, 4), (1, 4), (2, 5)])
 def test_the_call_that_checks_the_budget_is_the_first_warm_up(clock, warmup, calls):
     timings = compare({"a": lambda: clock.append(("a", 1))}, repeats=3, warmup=warmup, memory_budget=1e8)

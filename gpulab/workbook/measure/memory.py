@@ -101,7 +101,8 @@ def memory_cap(device: Device, budget: float | None) -> contextlib.AbstractConte
     """
     if sys.platform != "linux" or torch.device(device).type != "cpu":
         return contextlib.nullcontext()
-    torch.ones(2**18).sum()  # starts torch's threads, since OpenMP ends the process if it cannot
+    # Start torch's threads, since OpenMP ends the process if it cannot. `expand` takes nothing from the budget.
+    torch.ones(1).expand(2**18).sum()
     room = min(0.9 * available_memory(), (budget or math.inf) + HEADROOM)
     return data_limit(psutil.Process().memory_info().data + int(room))
 

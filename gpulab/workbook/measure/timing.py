@@ -111,15 +111,20 @@ def compare(
         turns = ["budget", *turns[1:]] if warmup else ["budget", *turns]  # it serves as the first warm-up
 
     def take_turn(turn: str, function: Callable[[], object], result: Measurement) -> None:
-        if turn == "warm up":
-            time_once(function, device)
-        elif turn == "time":
-            result.seconds.append(time_once(function, device))
-        else:
-            start = time.perf_counter()
-            result.peak_bytes = peak_memory(function, device)
-            synchronize(device)
-            result.seconds = result.seconds or [time.perf_counter() - start]
+        if turn == "budget":
+            result.status = "ok" if fits_in(memory_budget or 0, function) else "out of memory"
+            return
+        # A fresh cap for each call, or what one contender leaves in the heap would starve the next.
+        with memory_cap(device, memory_budget) if memory_budget else contextlib.nullcontext():
+            if turn == "warm up":
+                time_once(function, device)
+            elif turn == "time":
+                result.seconds.append(time_once(function, device))
+            else:
+                start = time.perf_counter()
+                result.peak_bytes = peak_memory(function, device)
+                synchronize(device)
+                result.seconds = result.seconds or [time.perf_counter() - start]
 
     results = {name: Measurement(name) for name in contenders}
     with memory_cap(device, None):
@@ -129,12 +134,7 @@ def compare(
                 result.status, result.reason = "not available", function
             elif result.status == "ok":
                 try:
-                    if turn == "budget":
-                        result.status = "ok" if fits_in(memory_budget or 0, function) else "out of memory"
-                        continue
-                    # A fresh cap for each call, or what one contender leaves in the heap would starve the next.
-                    with memory_cap(device, memory_budget) if memory_budget else contextlib.nullcontext():
-                        take_turn(turn, function, result)
+                    take_turn(turn, function, result)
                 except Exception as error:
                     if is_out_of_memory(error):
                         result.status = "out of memory"
