@@ -24,7 +24,7 @@ lint: $(VENV)/installed
 host-cost: $(VENV)/installed $(ENGINE_PYTHON)/installed
 	$(BIN)/python -m gpulab.benchmarks.host_cost
 
-# Run lessons again and store their outputs: make notebooks LESSONS=notebooks/01_ball_query.ipynb
+# Run lessons again and store their outputs: make notebooks LESSONS=notebooks/03_ball_query.ipynb
 LESSONS ?= notebooks/*.ipynb
 notebooks: $(VENV)/installed
 	TQDM_DISABLE=1 $(BIN)/jupyter nbconvert --execute --inplace --coalesce-streams \

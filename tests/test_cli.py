@@ -22,7 +22,7 @@ from tests.helpers import ROOT
 
 def test_lab_never_overwrites_a_readers_edits(tmp_path, capsys):
     assert main(["lab", str(tmp_path), "--no-open"]) == 0
-    edited, deleted = tmp_path / "notebooks/01_ball_query.ipynb", tmp_path / "docs/api.md"
+    edited, deleted = tmp_path / "notebooks/03_ball_query.ipynb", tmp_path / "docs/api.md"
     edited.write_text("mine")
     deleted.unlink()
     assert main(["lab", str(tmp_path), "--no-open"]) == 0

@@ -67,8 +67,8 @@ def test_lessons_are_stored_with_outputs(path):
 
 
 def test_nbval_fails_on_a_wrong_answer(tmp_path):
-    """The first cells of lesson 1, with a bug in one of them and a changed verdict in another."""
-    lesson = nbformat.read(ROOT / "notebooks/01_ball_query.ipynb", 4)
+    """The first cells of lesson 3, with a bug in one of them and a changed verdict in another."""
+    lesson = nbformat.read(ROOT / "notebooks/03_ball_query.ipynb", 4)
     last = next(number for number, cell in enumerate(lesson.cells) if "def with_kernel" in cell.source)
     lesson.cells = [
         cell for cell in lesson.cells[: last + 1] if cell.cell_type == "code" and "wb.sweep" not in cell.source

@@ -55,7 +55,7 @@ def test_results_and_the_doctor_mark_it(dgl, tmp_path, monkeypatch, lacks, name)
 
 
 def test_the_lesson_draws_the_benchmarks_bars_with_the_mark(dgl):
-    cells = [cell.source for cell in nbformat.read(ROOT / "notebooks/04_meshgraphnet.ipynb", 4).cells]
+    cells = [cell.source for cell in nbformat.read(ROOT / "notebooks/06_meshgraphnet.ipynb", 4).cells]
     first = next(number for number, source in enumerate(cells) if "BARS = " in source)
     code = f"""
 import matplotlib.pyplot as plt

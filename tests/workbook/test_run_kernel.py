@@ -110,7 +110,7 @@ def test_without_a_cuda_compiler_an_exercise_is_still_checked(monkeypatch, capsy
     assert re.match("Races and bounds are not checked.*macOS.*\n.*correct", capsys.readouterr().out)
 
 
-LESSON = nbformat.read(ROOT / "notebooks/01_ball_query.ipynb", 4)
+LESSON = nbformat.read(ROOT / "notebooks/03_ball_query.ipynb", 4)
 (SOLUTION,) = re.findall(r"```python\n(@wp.kernel\ndef count_all.*?)```", "".join(c.source for c in LESSON.cells), re.S)
 SOLUTION += "check_exercise(count_in_balls)"
 RACE = """@wp.kernel

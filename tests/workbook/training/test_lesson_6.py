@@ -1,4 +1,4 @@
-"""The first section of lesson 4, with the variables at its top set as a reader would set them."""
+"""The first section of lesson 6, with the variables at its top set as a reader would set them."""
 
 import re
 
@@ -15,7 +15,7 @@ from tests.workbook.training.cases import write_case
 
 def run_lesson(monkeypatch, **variables):
     """Returns the lesson's variables, and its notes and captions."""
-    cells = nbformat.read(ROOT / "notebooks/04_meshgraphnet.ipynb", 4).cells
+    cells = nbformat.read(ROOT / "notebooks/06_meshgraphnet.ipynb", 4).cells
     end = next(number for number, cell in enumerate(cells) if cell.source.startswith("## One block"))
     code = "\n".join(cell.source for cell in cells[:end] if cell.cell_type == "code")
     for name, value in variables.items():
