@@ -7,7 +7,7 @@ export PATH := $(BIN):$(PATH)
 # Modules are compiled when first imported, which shortens the install.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: lab test lint notebooks host-cost
+.PHONY: lab test lint notebooks host-cost tables
 
 lab: $(VENV)/installed
 	$(BIN)/gpulab lab . -- $(LAB_FLAGS)
@@ -23,6 +23,10 @@ lint: $(VENV)/installed
 # What LayerNorm's wrapper costs the host, beside Transformer Engine's own module. Needs no GPU.
 host-cost: $(VENV)/installed $(ENGINE_PYTHON)/installed
 	$(BIN)/python -m gpulab.benchmarks.host_cost
+
+# Rewrite the tables of docs/benchmarks.md from data/results.
+tables: $(VENV)/installed
+	$(BIN)/python -m gpulab.benchmarks.tables
 
 # Run lessons again and store their outputs: make notebooks LESSONS=notebooks/03_ball_query.ipynb
 LESSONS ?= notebooks/*.ipynb
