@@ -101,7 +101,7 @@ def make_parser() -> argparse.ArgumentParser:
     about = "Print a layer as one self-contained file. To keep it: gpulab export ball_query > my_ball_query.py"
     sub = commands.add_parser("export", help="print a layer as one self-contained file", description=about)
     sub.add_argument("layer", choices=list(LAYERS))
-    sub.add_argument("--short", action="store_true", help="a search in plain Warp, with limits, to read in one sitting")
+    sub.add_argument("--short", action="store_true", help="the version that its lesson builds, with limits at the top")
     sub.set_defaults(run=export)
 
     sub = commands.add_parser("bench", help="time a layer beside its installed peers, and count its GPU work")

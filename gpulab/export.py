@@ -29,11 +29,10 @@ LAYERS = {
     "neighbor_list": SEARCH + NEIGHBOR_LIST,
     "layer_norm": ("layer_norm_triton", "layer_norm"),
 }
-SHORT_LAYERS = ("ball_query", "neighbor_list")
 USES = {
     "ball_query": "indices, counts, truncated = ball_query(points, queries, radius=0.1, max_points=32)",
     "neighbor_list": "edge_index, shifts, vectors, distances, num_pairs = neighbor_list(positions, 5.0, cell=cell)",
-    "layer_norm": "norm = LayerNorm(128)  # or replace_layer_norms(model)",
+    "layer_norm": "norm = LayerNorm(128)  # in place of nn.LayerNorm(128)",
 }
 WARP_CHECK = """
 if tuple(map(int, wp.__version__.split(".")[:2])) < (1, 20):
@@ -111,8 +110,8 @@ def as_comment(text: str) -> str:
 
 def opening(layer: str, sources: list[Source], about: str) -> str:
     """What the file is and how it is used, its imports, and the check of Warp's version."""
-    uses_warp = layer != "layer_norm"
     imports = import_block([statement for source in sources for statement in source.imports])
+    uses_warp = "import warp as wp" in imports
     pins = dict(line.split("==") for line in (BUNDLE / "constraints.txt").read_text().splitlines() if "==" in line)
     tested = " and ".join(f"{name} {pins[name]}" for name in ["torch", "warp-lang"][: 1 + uses_warp])
     copyright_line = next(line for line in (BUNDLE / "LICENSE").read_text().splitlines() if "Copyright" in line)
@@ -136,7 +135,5 @@ def export_layer(layer: str) -> str:
 
 
 def export_short(layer: str) -> str:
-    if layer not in SHORT_LAYERS:
-        raise ValueError(f"--short exists for {' and '.join(SHORT_LAYERS)}, but not for {layer}")
     source = read_source(PACKAGE / "short" / f"{layer}.py")
     return f"{opening(layer, [source], source.about)}\n{source.code}\n"

@@ -8,7 +8,7 @@ import nbformat
 import pytest
 
 from gpulab.cli import main
-from gpulab.export import LAYERS, SHORT_LAYERS, export_layer, export_short
+from gpulab.export import LAYERS, export_layer, export_short
 from tests.helpers import ROOT, run_python
 
 CHECKS = {
@@ -35,9 +35,15 @@ for backend in ("auto", "triton") if sys.platform == "linux" else ("auto",):
 SHORT_CHECKS = {
     "ball_query": "assert ball_query(torch.eye(3), torch.eye(3), 2, 2).indices.tolist() == [[0, 1], [1, 0], [2, 0]]",
     "neighbor_list": "assert neighbor_list(torch.zeros(1, 3), 3, cell=2 * torch.eye(3)).num_pairs == 18",
+    "layer_norm": """
+x = torch.rand(3, 8, requires_grad=True)
+ours, theirs = LayerNorm(8)(x), torch.nn.functional.layer_norm(x, (8,))
+torch.testing.assert_close(ours, theirs)
+torch.testing.assert_close(torch.autograd.grad(ours[0, 0], x), torch.autograd.grad(theirs[0, 0], x))
+""",
 }
 FILES = [(layer, export_layer, CHECKS[layer]) for layer in LAYERS]
-FILES += [(layer, export_short, SHORT_CHECKS[layer]) for layer in SHORT_LAYERS]
+FILES += [(layer, export_short, SHORT_CHECKS[layer]) for layer in LAYERS]
 every_file = pytest.mark.parametrize("layer, export, checks", FILES, ids=[f"{f[1].__name__}-{f[0]}" for f in FILES])
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 
@@ -52,7 +58,7 @@ def test_a_file_survives_ruff_and_runs_without_gpulab(tmp_path, layer, export, c
     ruff("check", "--select", "F", folder=tmp_path)
     ruff("check", "--fix-only", "--select", "ALL", folder=tmp_path)
     ruff("format", folder=tmp_path)
-    absent = ["gpulab", "scipy", *["warp"] * (layer == "layer_norm")]
+    absent = ["gpulab", "scipy", *["warp"] * (layer == "layer_norm" and export is export_layer)]
     run_python(
         f"import sys, torch; sys.modules.update(dict.fromkeys({absent})); from pasted import *\n{checks}", cwd=tmp_path
     )
@@ -66,8 +72,7 @@ def test_a_file_opens_with_its_version_and_use(layer, export, checks):
     assert export is export_short or f"{len(LAYERS[layer])}. " in header
 
 
-@pytest.mark.parametrize("export", [export_layer, export_short])
-@pytest.mark.parametrize("layer", SHORT_LAYERS)
+@pytest.mark.parametrize("layer, export", [file[:2] for file in FILES if file[:2] != ("layer_norm", export_layer)])
 def test_too_old_a_warp_is_refused_in_one_sentence(monkeypatch, layer, export):
     (oldest,) = re.findall(r"warp-lang>=([\d.]+)", str(PROJECT["dependencies"]))
     monkeypatch.setattr("warp.__version__", "1.17.0")
@@ -76,10 +81,9 @@ def test_too_old_a_warp_is_refused_in_one_sentence(monkeypatch, layer, export):
 
 
 def test_the_short_files_are_short(capsys):
-    for layer, most_lines in (("ball_query", 150), ("neighbor_list", 200)):
+    for layer, most_lines in (("ball_query", 150), ("neighbor_list", 200), ("layer_norm", 150)):
         assert main(["export", layer, "--short"]) == 0
         assert 50 < len(capsys.readouterr().out.splitlines()) <= most_lines
-    assert main(["export", "layer_norm", "--short"]) == 1 and "not for layer_norm" in capsys.readouterr().err
 
 
 def test_a_pasted_search_takes_its_cuda_path_in_lockstep(cuda_compiler, tmp_path):
@@ -104,7 +108,7 @@ def test_all_pasted_twice_into_a_notebook_beside_the_package(tmp_path):
         *map(export_layer, LAYERS),
         "launch = wrap = gap = within = WIDTH = None  # the reader's own names",
         checks,
-        *map(export_short, SHORT_LAYERS),
+        *map(export_short, LAYERS),
         *SHORT_CHECKS.values(),
         "assert gpulab.neighbor_list(torch.eye(3), 2).num_pairs == 6",
         "assert torch.ops.gpulab.ball_query is not torch.ops.gpulab___main__.ball_query",

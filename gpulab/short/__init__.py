@@ -1,1 +1,1 @@
-"""Each search in one file of plain Warp, within limits that it states. `gpulab export LAYER --short` prints it."""
+"""Each layer in one file of plain Warp, within limits that it states. `gpulab export LAYER --short` prints it."""
