@@ -2,10 +2,11 @@ import matplotlib.pyplot as plt
 import pytest
 import torch
 import warp as wp
+from matplotlib.colors import to_hex
 
 from gpulab import ball_query
-from gpulab.workbook import breakdown, plot_bars, plot_breakdowns, plot_relative
-from gpulab.workbook.measure.profiling import labelled_warp_launches
+from gpulab.workbook import breakdown, plot_bars, plot_breakdowns, plot_relative, show
+from gpulab.workbook.measure.profiling import Breakdown, labelled_warp_launches
 from gpulab.workbook.measure.timing import Measurement, Timings
 from gpulab.workbook.session import run_kernel
 from tests.helpers import rand
@@ -28,7 +29,9 @@ def test_waits_copies_and_warp_launches_stand_apart(device):
     assert result.reads_back == 1 and bool(result.device) == (device.type == "cuda")
     assert sum(float(row[3][:-1]) for row in result.table(3).rows if row[0] == "host") == pytest.approx(100, abs=0.4)
     bars = plot_breakdowns({"$step": result}, 3).patches
-    assert sum(bar.get_width() for bar in bars) == pytest.approx(200 if result.device else 100)
+    assert sum(bar.get_width() for bar in bars) == pytest.approx(
+        1e3 * sum([*result.host.values(), *result.device.values()])
+    )
     plt.close()
 
 
@@ -61,10 +64,35 @@ def test_plots_show_ratios_and_what_is_missing():
     )
     line = plot_relative(timings, "base", "size").lines[1]
     assert line.get_ydata()[0] == 0.5 and "out of memory" in line.get_label()
-    assert [text.get_text().strip() for text in plot_bars(timings, "base").texts] == [
-        "1.00",
-        "1.00",
-        "0.50",
-        "out of memory",
-    ]
+    assert [bar.get_height() for bar in plot_bars(timings, "base").patches] == [1, 1, 0.5]
     plt.close("all")
+
+
+def test_what_did_not_run_is_named_in_the_caption_and_takes_no_room(monkeypatch):
+    monkeypatch.setattr(plt, "show", lambda: None)
+    rows = [Measurement("base", size, 0, [2.0]) for size in "12"]
+    rows += [Measurement("absent", size, status="not available") for size in "12"]
+    rows += [Measurement("hungry", "1", 0, [1.0]), Measurement("hungry", "2", status="out of memory")]
+    axes = plot_bars(Timings(rows, ""), "base")
+    show("Measured.")
+    assert axes.get_legend_handles_labels()[1] == ["base", "hungry"]
+    caption = " ".join(axes.figure.get_supxlabel().split())
+    assert caption == "Measured. Not drawn (not available): absent. Not drawn (out of memory): hungry at 2."
+    plt.close("all")
+
+
+def test_a_contender_keeps_its_color_in_other_company():
+    def timings_of(*names):
+        return Timings([Measurement(name, "1", 1, [1.0]) for name in names], "")
+
+    bars = plot_bars(timings_of("one", "two", "three"), "one").patches
+    lines = plot_relative(timings_of("three", "four", "one"), "one", "size").lines
+    colors = [to_hex(bar.get_facecolor()) for bar in bars] + [to_hex(line.get_color()) for line in lines]
+    assert (colors[0], colors[2]) == (colors[5], colors[3]) and len(set(colors[:3])) == len(set(colors[3:])) == 3
+    plt.close("all")
+
+
+def test_a_breakdown_keeps_the_median_call(monkeypatch):
+    calls = iter(Breakdown({"op": seconds}, {}, 0, "") for seconds in (9, 1, 3))
+    monkeypatch.setattr("gpulab.workbook.measure.profiling.profile_once", lambda *_: next(calls))
+    assert breakdown(lambda: None, repeats=3).host == {"op": 3}

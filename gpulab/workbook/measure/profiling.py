@@ -102,11 +102,22 @@ def breakdown(
     groups: Mapping[str, str] | None = None,
     phases: bool = False,
     warmup: int = 1,
+    repeats: int = 1,
 ) -> Breakdown:
     """Profile one call. `groups` maps a label to a regular expression: an op goes to the first label
-    that matches its name, or that of an op or range around it. `phases` splits forward from backward."""
+    that matches its name, or that of an op or range around it. `phases` splits forward from backward.
+    Of several `repeats`, the call with the median time is kept."""
+    if repeats < 1:
+        raise ValueError(f"repeats must be at least 1, got {repeats}")
     for _ in range(warmup):
         function()
+    calls = [profile_once(function, device, groups, phases) for _ in range(repeats)]
+    return sorted(calls, key=lambda call: sum(call.host.values()))[(repeats - 1) // 2]
+
+
+def profile_once(
+    function: Callable[[], object], device: Device, groups: Mapping[str, str] | None, phases: bool
+) -> Breakdown:
     synchronize(device)
     activities = [ProfilerActivity.CPU] + [ProfilerActivity.CUDA] * (torch.device(device).type == "cuda")
     profiler = profile(activities=activities)

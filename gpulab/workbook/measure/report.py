@@ -60,11 +60,15 @@ def note(text: str) -> None:
         shell.display_pub.publish({"text/plain": "<note>", "text/html": page})
 
 
+def format_number(value: float) -> str:
+    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+
+
 def format_seconds(seconds: float) -> str:
     value, unit = (
         (seconds, "s") if seconds >= 1 else (seconds * 1e3, "ms") if seconds >= 1e-3 else (seconds * 1e6, "µs")
     )
-    return f"{value:,.0f} {unit}" if value >= 100 else f"{value:.3g} {unit}"
+    return f"{format_number(value)} {unit}"
 
 
 def format_bytes(size: float) -> str:

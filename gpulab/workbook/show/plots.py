@@ -3,6 +3,7 @@
 import textwrap
 from collections.abc import Mapping
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import matplotlib.pyplot as plt
 import numpy as np
@@ -12,14 +13,16 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
 from gpulab.workbook.measure.profiling import COPIES, PYTHON, REST, WAITS, Breakdown, largest
-from gpulab.workbook.measure.report import note, notebook_shell
+from gpulab.workbook.measure.report import format_number, note, notebook_shell
 from gpulab.workbook.measure.results import recorded
 from gpulab.workbook.measure.timing import Timings
+from gpulab.workbook.show.colors import COLORS as COLORS
+from gpulab.workbook.show.colors import PROFILE_GROUPS
+from gpulab.workbook.show.colors import color_of as color_of
 
-# Okabe and Ito's colors, which the color-blind can tell apart.
-COLORS = ["#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#F0E442", "#444444"]
 NEUTRAL = {PYTHON: ("#888888", None), COPIES: ("white", "///"), WAITS: ("white", "xxx"), REST: ("#CCCCCC", None)}
 MARKERS = "os^DvPX*"
+LEFT_OUT: WeakKeyDictionary[Any, list[str]] = WeakKeyDictionary()  # by figure, sentences for its caption
 
 
 def use_style() -> None:
@@ -44,7 +47,8 @@ def use_style() -> None:
 
 def show(caption: str) -> None:
     """Finish the current figure. The caption says whether it is measured, on what, and in which dtype."""
-    set_caption(plt.gcf(), caption)
+    figure = plt.gcf()
+    set_caption(figure, " ".join([caption, *dict.fromkeys(LEFT_OUT.pop(figure, []))]))
     plt.show()
 
 
@@ -86,7 +90,7 @@ def plot_relative(timings: Timings, baseline: str, xlabel: str, axes: Axes | Non
     axes = axes or plt.subplots()[1]
     base = baseline_seconds(timings, baseline)
     for number, name in enumerate(timings.names):
-        series, color = timings.series(name), COLORS[number % len(COLORS)]
+        series, color = timings.series(name), color_of(name, timings.names)
         sizes = [m.size for m in series]
         low, median, high = np.array(
             [
@@ -106,30 +110,35 @@ def plot_relative(timings: Timings, baseline: str, xlabel: str, axes: Axes | Non
 
 
 def plot_bars(timings: Timings, baseline: str | None, xlabel: str = "", axes: Axes | None = None) -> Axes:
-    """Bars by workload: time relative to a baseline, or peak memory if there is none. What did not run says so."""
+    """Bars by workload: time relative to a baseline, or peak memory if there is none.
+
+    Only what ran is drawn, and `show` names the rest in the caption."""
     axes = axes or plt.subplots()[1]
     base = {} if baseline is None else baseline_seconds(timings, baseline)
-    workloads = list(dict.fromkeys(m.workload for m in timings.measurements))
-    width = 0.86 / len(timings.names)
-    for number, name in enumerate(timings.names):
-        color = COLORS[number % len(COLORS)]
-        axes.bar(0, 0, 0, color=color, label=literal(name))
-        for m in timings.series(name):
-            x = workloads.index(m.workload) - 0.43 + (number + 0.5) * width
-            value = m.median / base.get((m.workload, m.size), np.nan) if baseline else (m.peak_bytes or 0) / 1e9
-            text: dict[str, Any] = {"fontsize": 7.5, "rotation": 90, "ha": "center", "va": "bottom"}
-            if m.status == "ok" and np.isfinite(value):
-                axes.bar(x, value, width, color=color)
-                axes.annotate(f" {value:.2f}", (x, value), **text)
-            else:
-                foot = axes.get_xaxis_transform()  # a logarithmic axis has no zero to stand on
-                why = "no baseline" if m.status == "ok" else m.status
-                axes.plot(x, 0, "x", color=color, clip_on=False, transform=foot)
-                axes.text(x, 0.04, why, color="#555555", transform=foot, **text)
+    bars: dict[str, dict[str, float]] = {}  # by contender, then by workload
+    missing: dict[str, dict[str, list[str]]] = {}  # the workloads, by reason, then by contender
+    for m in timings.measurements:
+        value = m.median / base.get((m.workload, m.size), np.nan) if baseline else (m.peak_bytes or 0) / 1e9
+        if m.status == "ok" and np.isfinite(value):
+            bars.setdefault(m.name, {})[m.workload] = value
+        else:
+            reason = "no baseline" if m.status == "ok" else m.status
+            missing.setdefault(reason, {}).setdefault(m.name, []).append(m.workload)
+
+    drawn = {workload for values in bars.values() for workload in values}
+    workloads = list(dict.fromkeys(m.workload for m in timings.measurements if m.workload in drawn))
+    width = 0.86 / max(len(bars), 1)
+    for number, (name, values) in enumerate(bars.items()):
+        places = [workloads.index(workload) - 0.43 + (number + 0.5) * width for workload in values]
+        group = axes.bar(places, list(values.values()), width, color=color_of(name, bars), label=literal(name))
+        axes.bar_label(group, fmt="%.2f", padding=2, fontsize=7.5, rotation=90)
     axes.set_xticks(range(len(workloads)), workloads)
-    axes.set(xlabel=xlabel, xlim=(-0.5, len(workloads) - 0.5), ylim=(0, 1.1 * axes.get_ylim()[1]))
+    axes.set(xlabel=xlabel, xlim=(-0.5, max(len(workloads), 1) - 0.5), ylim=(0, 1.1 * axes.get_ylim()[1]))
     axes.set_ylabel(f"time relative to\n{baseline}\n(lower is better)" if baseline else "peak memory (GB)")
     axes.grid(axis="x", visible=False)
+    for reason, contenders in missing.items():
+        named = [f"{name} at {' and '.join(where)}" if name in bars else name for name, where in contenders.items()]
+        LEFT_OUT.setdefault(axes.figure, []).append(f"Not drawn ({reason}): {'; '.join(named)}.")
     return axes
 
 
@@ -141,7 +150,7 @@ def show_recorded(benchmark: str, baseline: str, starting: str = "", dtype: str 
         if not compared:  # a file of other workloads
             continue
         ran = {m.name for m in rows if m.workload in compared and m.status == "ok"}
-        rows = [m for m in rows if m.workload in compared and m.name in ran]
+        rows = [m for m in rows if m.workload in compared]
         if baseline not in ran:
             note(f"Not drawn: {timings.hardware} has no times for {baseline}.")
             continue
@@ -159,34 +168,48 @@ def show_recorded(benchmark: str, baseline: str, starting: str = "", dtype: str 
 
 
 def plot_breakdowns(breakdowns: Mapping[str, Breakdown], groups: int | None = None) -> Axes:
-    """One stacked bar per profile (two on a GPU: its own timeline and the host's). Waits and copies are hatched."""
+    """One stacked bar per profile, in milliseconds. A GPU gets two: its own timeline and the host's.
+
+    Waits and copies are hatched, and a backward pass is dotted."""
     bars: dict[str, dict[str, float]] = {}
     for label, result in breakdowns.items():
-        bars |= (
-            {f"{label}, GPU": result.device, f"{label}, host": result.host} if result.device else {label: result.host}
-        )
-    shares = [{name: value / sum(bar.values()) for name, value in bar.items()} for bar in bars.values()]
-    peaks = {name: max(share.get(name, 0) for share in shares) for share in shares for name in share}
-    groups = groups or (len(peaks) if all(result.groups for result in breakdowns.values()) else 7)
-    names = [name for name in largest(dict(sorted(peaks.items(), key=lambda item: -item[1])), groups) if name != REST]
-    # A group has the same color in every figure, and its backward pass is dotted.
-    kinds = {name: name.removesuffix(", forward").removesuffix(", backward") for name in names}
+        if result.device:
+            bars |= {f"{label}, GPU": result.device, f"{label}, host": result.host}
+        else:
+            bars[label] = result.host
     named = [group for result in breakdowns.values() for group in result.groups]
-    colored = [kind for kind in dict.fromkeys([*named, *kinds.values()]) if kind not in NEUTRAL]
-    order = [*colored, *NEUTRAL]
-    names.sort(key=lambda name: (order.index(kinds[name]), name.endswith("backward")))
+    all_named = all(result.groups for result in breakdowns.values())
+    names = parts_to_draw(list(bars.values()), named, groups or (None if all_named else 7))
+    totals = np.array([1e3 * sum(bar.values()) for bar in bars.values()])
+    widths = {name: np.array([1e3 * bar.get(name, 0) for bar in bars.values()]) for name in names}
+    if ((rest := totals - sum(widths.values())) > 1e-8 * totals).any():
+        widths[REST] = rest
+
     axes = plt.subplots(figsize=(9.5, max(1.5 + 0.45 * len(bars), 1.2 + 0.2 * len(names))))[1]
-    labels = [f"{literal(label)}\n{sum(bar.values()) * 1e3:,.1f} ms" for label, bar in bars.items()]
-    widths = {name: np.array([100 * share.get(name, 0) for share in shares]) for name in names}
-    if (rest := 100 - sum(widths.values(), np.zeros(len(bars)))).max() > 1e-6:
-        widths[REST], kinds[REST] = rest, REST
-    left = np.zeros(len(bars))
+    labels, left = list(map(literal, bars)), np.zeros(len(bars))
     for name, width in widths.items():
-        color, hatch = NEUTRAL.get(kinds[name]) or (COLORS[colored.index(kinds[name]) % len(COLORS)], None)
+        kind = without_phase(name)
+        color, hatch = NEUTRAL.get(kind) or (PROFILE_GROUPS.color_of(kind, map(without_phase, names)), None)
         hatch = ".." if name.endswith(", backward") else hatch
         axes.barh(labels, width, left=left, label=literal(name), color=color, hatch=hatch, edgecolor="#333333", lw=0.4)
         left = left + width
-    axes.set(xlabel="share of self time (%)", xlim=(0, 100))
+    for label, total in zip(labels, totals, strict=True):
+        axes.annotate(f" {format_number(total)} ms", (total, label), va="center", fontsize=9)
+    axes.set(xlabel="self time (ms)", xlim=(0, 1.14 * totals.max()))
+    axes.grid(axis="y", visible=False)
     axes.invert_yaxis()
     axes.legend(loc="upper left", bbox_to_anchor=(1.01, 1))
     return axes
+
+
+def parts_to_draw(bars: list[dict[str, float]], named: list[str], most: int | None) -> list[str]:
+    """The parts with the largest share of some bar: the reader's own groups first, and forward before backward."""
+    shares = {name: max(bar.get(name, 0) / sum(bar.values()) for bar in bars) for bar in bars for name in bar}
+    ranked = dict(sorted(shares.items(), key=lambda item: -item[1]))
+    names = [name for name in largest(ranked, most or len(ranked)) if name != REST]
+    kinds = [kind for kind in [*named, *map(without_phase, names)] if kind not in NEUTRAL] + list(NEUTRAL)
+    return sorted(names, key=lambda name: (kinds.index(without_phase(name)), name.endswith("backward")))
+
+
+def without_phase(name: str) -> str:
+    return name.removesuffix(", forward").removesuffix(", backward")

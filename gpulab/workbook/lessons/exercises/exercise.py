@@ -1,0 +1,131 @@
+"""What an exercise consists of: inputs of growing size, the right answer, the likely slips, and its rules."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+import torch
+
+from gpulab.workbook.lockstep.counts import Counts
+from gpulab.workbook.measure.checks import as_array, check_close
+
+Inputs = dict[str, Any]
+Slips = Iterator[tuple[str, Any]]
+EXERCISES: dict[str, "Exercise"] = {}
+UNWRITTEN = -123_456_789  # what a fresh tensor of integers holds during a check; one of floats holds NaN
+
+
+class Draw:
+    """Seeded random inputs."""
+
+    def __init__(self, seed: int, device: torch.device) -> None:
+        self.random, self.device = np.random.default_rng(seed), device
+
+    def choice(self, *choices: Any) -> Any:
+        return choices[self.random.integers(len(choices))]
+
+    def whole(self, low: int, high: int, *shape: int) -> torch.Tensor:
+        """int64, from `low` up to but without `high`. Small whole numbers make a failure easy to follow by hand."""
+        return torch.tensor(self.random.integers(low, high, shape), device=self.device)
+
+    def normal(self, *shape: int) -> torch.Tensor:
+        """float64, with two decimals, so that a failure can show them whole."""
+        return torch.tensor(self.random.normal(size=shape).round(2), device=self.device)
+
+
+class Limit(NamedTuple):
+    """One line of a budget, such as `Limit("sectors per load", counted=32, at_most=4, advice="...")`."""
+
+    what: str
+    counted: float
+    advice: str
+    at_most: float = float("inf")
+    at_least: float = 0
+
+
+class Exercise:
+    """Subclass this, and give the subclass the `name` of the reader's function.
+
+    `call` and `budget` get the inputs by name as tensors. The others get NumPy arrays, floats in float64.
+    """
+
+    name: ClassVar[str]
+    sizes: ClassVar[tuple[int, ...]] = (1, 2, 3, 5, 33, 300)  # ascending, so the first failure is the smallest
+    tolerance: ClassVar[float] = 1e-5  # as a share of the largest expected value
+    forbids_loops_and_waits: ClassVar[bool] = False
+
+    def __init_subclass__(cls) -> None:
+        if "name" in vars(cls):
+            if cls.name in EXERCISES and type(EXERCISES[cls.name]).__module__ != cls.__module__:
+                raise ValueError(f"two exercises are called {cls.name}")
+            EXERCISES[cls.name] = cls()
+
+    def inputs(self, draw: Draw, size: int) -> Inputs:
+        """The arguments by name, in the order in which the answer takes them."""
+        raise NotImplementedError
+
+    def call(self, answer: Any, *args: Any, **inputs: Any) -> Any:
+        return answer(*inputs.values())
+
+    def expected(self, *args: Any, **inputs: Any) -> Any:
+        """An array or a number, or a tuple of them."""
+        raise NotImplementedError
+
+    def slips(self, *args: Any, **inputs: Any) -> Slips:
+        """For each likely mistake, a sentence that names it, and what an answer with it would return."""
+        yield from ()
+
+    def judge(self, got: Any, *args: Any, **inputs: Any) -> None:
+        """Raise AssertionError if `got` is wrong. Replace this where more than one result is right."""
+        self.compare(got, self.expected(**inputs))
+
+    def compare(self, got: Any, expected: Any) -> None:
+        if not isinstance(expected, tuple):
+            require(not isinstance(got, tuple) or len(got) == np.size(expected), "it should return one result")
+            check_close(got, expected, self.tolerance if as_array(expected).dtype.kind == "f" else 0)
+            return
+        require(
+            isinstance(got, tuple | list) and len(got) == len(expected), f"it should return {len(expected)} results"
+        )
+        for number, (mine, theirs) in enumerate(zip(got, expected, strict=True), 1):
+            try:
+                self.compare(mine, theirs)
+            except AssertionError as error:
+                raise AssertionError(f"in result {number}, {error}") from None
+
+
+class KernelExercise(Exercise):
+    """The work must be done by a Warp kernel, which runs in lockstep, where a race or an overrun is a message.
+
+    The answer is a function that launches its own kernels. For a bare kernel, subclass `BareKernelExercise`.
+    """
+
+    torch_ops: ClassVar[tuple[str, ...]] = ()  # those that the answer may use besides making tensors, as in "cumsum"
+    most_launches: ClassVar[int] = 1
+
+    def budget(self, work: Counts, *args: Any, **inputs: Any) -> Iterable[Limit]:
+        """Limits on the counted work, which are checked at the largest size."""
+        return ()
+
+
+class BareKernelExercise(KernelExercise):
+    """The answer is the kernel itself. `call` makes its outputs, launches it with `run_kernel`, and returns them."""
+
+    def call(self, answer: Any, *args: Any, **inputs: Any) -> Any:
+        raise NotImplementedError
+
+
+def unwritten(*shape: int, like: torch.Tensor, dtype: torch.dtype | None = None) -> torch.Tensor:
+    """An output in which the checker can tell the places that nobody wrote."""
+    return mark_as_unwritten(like.new_empty(shape, dtype=dtype))
+
+
+def mark_as_unwritten(tensor: torch.Tensor) -> torch.Tensor:
+    if tensor.is_floating_point():
+        return tensor.fill_(torch.nan)
+    return tensor.fill_(UNWRITTEN if tensor.itemsize >= 4 else 1)
+
+
+def require(condition: Any, fault: str) -> None:
+    if not condition:
+        raise AssertionError(fault)

@@ -1,0 +1,27 @@
+"""The exercise of lesson 8."""
+
+import numpy as np
+import scipy.sparse
+from scipy.sparse.csgraph import dijkstra
+
+from gpulab.workbook.lessons.exercises.exercise import Draw, Exercise, Inputs, Slips
+
+
+class HaloDepths(Exercise):
+    name = "halo_depths"
+    sizes = (2, 3, 5, 8, 30, 60)
+
+    def inputs(self, draw: Draw, size: int) -> Inputs:
+        owned = draw.whole(0, 12, size) == 0
+        owned[0] = True
+        return {"edge_index": draw.whole(0, size, 2, 3 * size // 2), "owned": owned, "depth": draw.choice(1, 2, 4)}
+
+    def expected(self, edge_index: np.ndarray, owned: np.ndarray, depth: int) -> np.ndarray:
+        ends = tuple(edge_index[::-1].astype(np.int32))
+        backwards = scipy.sparse.csr_array((np.ones(edge_index.shape[1]), ends), (len(owned), len(owned)))
+        hops = dijkstra(backwards, indices=np.flatnonzero(owned), unweighted=True, min_only=True)
+        return np.where(hops <= depth, hops, -1).astype(int)
+
+    def slips(self, edge_index: np.ndarray, owned: np.ndarray, depth: int) -> Slips:
+        yield "It follows the edges the wrong way.", self.expected(edge_index[::-1], owned, depth)
+        yield "It stops one hop early.", self.expected(edge_index, owned, depth - 1)

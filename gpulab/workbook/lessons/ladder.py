@@ -1,0 +1,86 @@
+"""The end of a ladder of kernels: each rung's measured time beside its counted GPU work."""
+
+import math
+from collections.abc import Mapping
+
+import matplotlib.pyplot as plt
+from matplotlib.axes import Axes
+
+from gpulab.workbook.lockstep.counts import Counts
+from gpulab.workbook.measure.report import Table, format_number, format_seconds
+from gpulab.workbook.measure.timing import Measurement, Timings
+from gpulab.workbook.show.plots import color_of, literal, log_axes, show
+
+NOT_COUNTED = "not counted"
+
+
+def show_ladder(timings: Timings, work: Mapping[str, Counts], per: tuple[int, str], caption: str = "") -> Table:
+    """Draw the figure, and return the table. `per` says what the counted runs worked on, as in `(512, "query")`.
+
+    A rung may be missing from `work`. One that has sectors and no instructions, as torch's ops do, shows those alone.
+    """
+    if unknown := [name for name in work if name not in timings.names]:
+        raise ValueError(f"work must name rungs that were timed, {timings.names}, got {unknown}")
+    items, item = per
+    rungs = [timings[name] for name in timings.names]
+    counts = [work.get(name, Counts()) for name in timings.names]
+    instructions = [c.instructions / items for c in counts]
+    sectors = [(c.load_sectors + c.store_sectors) / items for c in counts]
+
+    height = 1.7 + 0.38 * len(rungs)
+    times_panel, instructions_panel, sectors_panel = plt.subplots(1, 3, figsize=(11, height), sharey=True)[1]
+    draw_dots(times_panel, timings.names, [1e3 * rung.median for rung in rungs], "not timed")
+    draw_dots(instructions_panel, timings.names, instructions, NOT_COUNTED)
+    draw_dots(sectors_panel, timings.names, sectors, NOT_COUNTED)
+    times_panel.set(title="Measured time", xlabel="milliseconds", ylim=(len(rungs) - 0.5, -0.7))
+    times_panel.set_yticks(range(len(rungs)), map(literal, timings.names))
+    instructions_panel.set(title="Counted instructions", xlabel=f"warp instructions per {item}")
+    sectors_panel.set(title="Counted memory traffic", xlabel=f"32-byte sectors per {item}")
+    method = f"Times are measured on {timings.hardware}. Work is counted for a GPU, and a count is not a time."
+    show(f"{caption} Further left is better. {method}".strip())
+
+    first = next(rung.median for rung in rungs if rung.status == "ok")
+    header = ["rung", "median time", "middle half", "speed-up", f"instructions per {item}", "active lanes"]
+    header += [f"sectors per {item}", f"atomics per {item}"]
+    rows = [
+        [rung.name, *time_cells(rung, first), *count_cells(c, items)] for rung, c in zip(rungs, counts, strict=True)
+    ]
+    return Table(header, rows, method)
+
+
+def draw_dots(axes: Axes, names: list[str], values: list[float], missing: str) -> None:
+    """Dots, since the length of a bar means nothing on a logarithmic axis."""
+    for row, (name, value) in enumerate(zip(names, values, strict=True)):
+        if value > 0:
+            axes.plot(value, row, "o", markersize=9, color=color_of(name, names))
+            axes.annotate(
+                format_number(value), (value, row), (8, 0), textcoords="offset points", va="center", fontsize=9
+            )
+        else:
+            axes.text(0.03, row, missing, transform=axes.get_yaxis_transform(), va="center", color="#777777")
+    drawn = [value for value in values if value > 0] or [1]
+    room = max(max(drawn) / min(drawn), 8) ** 0.12
+    axes.set_xlim(min(drawn) / room, max(drawn) * room**3)
+    log_axes(axes, "x")
+    if max(drawn) > 8 * min(drawn):  # the panels are narrow
+        axes.xaxis.set_major_locator(plt.LogLocator(numticks=5))
+
+
+def time_cells(rung: Measurement, first: float) -> list[str]:
+    if math.isnan(rung.median):
+        return [rung.status, "", ""]
+    spread = " to ".join(map(format_seconds, rung.quartiles)) if len(rung.seconds) > 1 else "one run"
+    return [format_seconds(rung.median), spread, f"{format_number(first / rung.median)}x"]
+
+
+def count_cells(counts: Counts, items: int) -> list[str]:
+    sectors = counts.load_sectors + counts.store_sectors
+    if not counts.instructions:
+        return [NOT_COUNTED, "", format_number(sectors / items) if sectors else "", ""]
+    lanes = f"{counts.active_lanes:.0%}"
+    return [
+        format_number(counts.instructions / items),
+        lanes,
+        format_number(sectors / items),
+        format_number(counts.atomics / items),
+    ]

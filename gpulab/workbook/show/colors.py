@@ -1,0 +1,27 @@
+"""Colors by name, so that a contender keeps its own from figure to figure."""
+
+from collections.abc import Iterable
+
+# Okabe and Ito's colors, and then some of Paul Tol's, which the color-blind can tell apart.
+COLORS = ["#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#F0E442", "#444444"]
+MORE_COLORS = ["#882255", "#999933", "#332288", "#44AA99", "#AA4499", "#661100", "#DDCC77"]
+
+
+class Palette:
+    """Gives each new name the color that the fewest names have, and remembers it."""
+
+    def __init__(self, reserved: dict[str, str]) -> None:
+        self.given = dict(reserved)
+        self.free = [color for color in COLORS + MORE_COLORS if color not in reserved.values()]
+
+    def color_of(self, name: str, beside: Iterable[str] = ()) -> str:
+        """`beside` names the others in the figure, whose colors a new name avoids."""
+        if name not in self.given:
+            in_figure, in_use = [self.given.get(other) for other in beside], list(self.given.values())
+            self.given[name] = min(self.free, key=lambda color: (color in in_figure, in_use.count(color)))
+        return self.given[name]
+
+
+CONTENDERS = Palette({"gpulab": COLORS[0], "scipy": COLORS[-1]})  # these two are the same in every lesson
+PROFILE_GROUPS = Palette({})
+color_of = CONTENDERS.color_of

@@ -1,0 +1,48 @@
+"""The lessons' own solutions, run as a reader would: pasted over the exercise's cell."""
+
+import re
+import runpy
+
+import nbformat
+import pytest
+
+from tests.helpers import ROOT
+
+LESSONS = {path: nbformat.read(path, 4) for path in sorted((ROOT / "notebooks").glob("*.ipynb"))}
+FOLDED = {  # the cell after each exercise, with its hint and its solution
+    re.search(r"check_exercise\((\w+)\)", cell.source)[1]: after.source
+    for lesson in LESSONS.values()
+    for cell, after in zip(lesson.cells, lesson.cells[1:], strict=False)
+    if "exercise" in cell.metadata.get("tags", [])
+}
+IMPORTS = """import torch
+import warp as wp
+from gpulab.workbook import run_kernel
+from gpulab.workbook.exercises import check_exercise
+wp.set_module_options({"enable_backward": False})
+"""
+
+
+def solution(name):
+    code = re.search(r"<summary>Solution</summary>.*?```python\n(.*?)```", FOLDED[name], re.DOTALL)[1]
+    return code if "check_exercise(" in code else f"{code}\ncheck_exercise({name})\n"
+
+
+def run_cell(folder, source):
+    """From a file, since Warp and Triton read a kernel's source."""
+    path = folder / f"cell_{len(list(folder.iterdir()))}.py"
+    path.write_text(IMPORTS + source)
+    return runpy.run_path(str(path), run_name=f"{folder.name}_{path.stem}")
+
+
+def assert_solved(folder, capsys, name):
+    run_cell(folder, solution(name))
+    assert f"{name}: correct" in capsys.readouterr().out
+
+
+def assert_slip_is_named(folder, name, right, wrong, words):
+    """The solution with `wrong` in place of `right` must fail, with `words` in the message."""
+    assert right in solution(name)
+    with pytest.raises((AssertionError, IndexError, RuntimeError)) as failure:
+        run_cell(folder, solution(name).replace(right, wrong))
+    assert words in " ".join(str(failure.value).split())

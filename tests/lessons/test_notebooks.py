@@ -1,0 +1,54 @@
+"""The lessons themselves run under nbval. These tests cover their stored outputs, their links, and nbval's teeth."""
+
+import re
+import shutil
+import subprocess
+import sys
+
+import nbformat
+import pytest
+
+from tests.helpers import ROOT
+from tests.lessons.answers import LESSONS
+
+
+@pytest.mark.parametrize("path", LESSONS, ids=lambda path: path.stem)
+def test_lessons_are_stored_with_outputs(path):
+    """nbval compares nothing in a cell that was never run."""
+    cells = [
+        cell
+        for cell in LESSONS[path].cells
+        if cell.cell_type == "code" and "slider" not in cell.metadata.get("tags", [])
+    ]
+    assert [cell.execution_count for cell in cells] == list(range(1, len(cells) + 1))
+    assert not [output for cell in cells for output in cell.outputs if output.get("name") == "stderr"]
+
+
+def test_nbval_fails_on_a_wrong_answer(tmp_path):
+    """The first cells of lesson 3, with a bug in one of them and a changed verdict in another."""
+    lesson = nbformat.read(ROOT / "notebooks/03_ball_query.ipynb", 4)
+    last = next(number for number, cell in enumerate(lesson.cells) if "def with_kernel" in cell.source)
+    lesson.cells = [
+        cell for cell in lesson.cells[: last + 1] if cell.cell_type == "code" and "wb.sweep" not in cell.source
+    ]
+    for cell in lesson.cells:
+        cell.source = cell.source.replace("<= radius * radius", "<= radius").replace("cdist agrees", "cdist differs")
+    nbformat.write(lesson, tmp_path / "wrong.ipynb")
+    shutil.copy(ROOT / "conftest.py", tmp_path)
+    command = [sys.executable, "-m", "pytest", "--nbval", "--nbval-current-env", "wrong.ipynb"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=400)
+    assert "2 failed, 3 passed" in done.stdout and "outside the ball" in done.stdout and "cdist differs" in done.stdout
+
+
+def test_links_lead_somewhere():
+    pages = {path: path.read_text() for path in [ROOT / "README.md", *ROOT.glob("d[oa]*/*.md")]}
+    pages |= {
+        path: "\n".join(cell.source for cell in lesson.cells if cell.cell_type == "markdown")
+        for path, lesson in LESSONS.items()
+    }
+    links = [
+        path.parent / target
+        for path, text in pages.items()
+        for target in re.findall(r"\]\(([\w./]+\.\w+|[\w./]+/)[)#]", text)
+    ]
+    assert len(links) > 20 and [link for link in links if not link.exists()] == []
