@@ -99,11 +99,11 @@ def check_race(lanes: Lanes, part: Part, offsets: np.ndarray, width: int, access
 def count(lanes: Lanes, parts: list[Part], addresses: np.ndarray, width: int, access: Access) -> None:
     record = lanes.wave.launch.record
     counts = record.lines[access.line]
-    if access.verb == "atomically updates":
-        counts.atomics += len(lanes.threads)
-        return
     in_global = [chosen for region, chosen in parts if region.space == "global"]
     if not in_global:
+        return
+    if access.verb == "atomically updates":
+        counts.atomics += sum(len(lanes.threads[chosen]) for chosen in in_global)
         return
     sectors_by_warp = addresses // SECTOR * WAVE_WARPS + lanes.warps
     requests = lanes.warp_count

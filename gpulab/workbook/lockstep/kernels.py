@@ -57,6 +57,8 @@ def after_failure(kernel: Any, error: Exception) -> Exception:
             return wp.WarpCodegenError(message)
         if found := re.search(r"mutating a constant (\w+)", message):
             error.add_note(f"Give `{found[1]}` a type where you first set it, as in `{found[1]} = int(0)`.")
+        if "wp.tile(" in message and "'Reference' object" in message:
+            error.add_note("wp.tile cannot take an array's element. Write `value = values[i]`, then `wp.tile(value)`.")
     return error.with_traceback(None)
 
 

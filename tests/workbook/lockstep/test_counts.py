@@ -123,6 +123,22 @@ def histogram(bins: wp.array[int], counts: wp.array[int]):
         wp.atomic_add(counts, bins[i], 1)
 
 
+@wp.kernel
+def sum_by_block(values: wp.array[float], total: wp.array[float]):
+    block, thread = wp.tid()
+    value = values[block * 64 + thread]
+    block_sum = wp.tile_sum(wp.tile(value))[0]
+    if thread == 0:
+        wp.atomic_add(total, 0, block_sum)
+
+
+def test_the_atomics_that_a_tile_uses_in_shared_memory_are_not_counted():
+    total = torch.zeros(1)
+    with wb.lockstep() as run:
+        wb.run_kernel(sum_by_block, (3, 64), torch.ones(192), total, block_dim=64)
+    assert (total.item(), run.total.atomics) == (192, 3)
+
+
 def test_atomics_count_once_a_thread_and_kernels_add_up():
     bins, counts = torch.randint(5, (128,), dtype=torch.int32), torch.zeros(5, dtype=torch.int32)
     with wb.lockstep() as run:

@@ -233,3 +233,13 @@ def test_without_a_cuda_compiler_it_says_so(monkeypatch):
     monkeypatch.setattr(wp, "get_cuda_supported_archs", list)
     with pytest.raises(RuntimeError, match="needs Warp's CUDA compiler.*macOS"), wb.lockstep():
         pass
+
+
+def test_a_tile_of_an_arrays_element_says_what_to_write():
+    @wp.kernel
+    def sum_block(values: wp.array[float], sums: wp.array[float]):
+        i = wp.tid()
+        sums[i] = wp.tile_sum(wp.tile(values[i]))[0]
+
+    with pytest.raises(AttributeError, match=r"Write `value = values\[i\]`"), wb.lockstep():
+        wb.run_kernel(sum_block, 32, torch.ones(32), torch.zeros(32), block_dim=32)
