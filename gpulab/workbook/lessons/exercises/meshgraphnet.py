@@ -5,7 +5,6 @@ from typing import Any
 import numpy as np
 import scipy.sparse
 import torch
-from torch.utils.flop_counter import FlopCounterMode
 
 from gpulab.workbook.lessons.exercises.exercise import Draw, Exercise, Inputs, Slips, require
 
@@ -40,6 +39,9 @@ class FirstNodeLayer(Exercise):
         }
 
     def call(self, answer: Any, x: torch.Tensor, wind: torch.Tensor, batch: torch.Tensor, weight: torch.Tensor) -> Any:
+        # Not at the top: it imports Triton, which must wait until `wb.start` has chosen the interpreter.
+        from torch.utils.flop_counter import FlopCounterMode
+
         with FlopCounterMode(display=False) as counter:
             result = answer(x, wind, batch, weight)
         flops, least = counter.get_total_flops(), 2 * len(weight) * (x.numel() + wind.numel())
