@@ -3,22 +3,43 @@ VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
 ENGINE_PYTHON := $(VENV)/transformer-engine-python
 PEERS := $(VENV)/peers
+TOOLS ?= $(VENV)/tools
+LOCK ?= constraints.txt
 export PATH := $(BIN):$(PATH)
 # Modules are compiled when first imported, which shortens the install.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: lab test lint notebooks host-cost tables
+.PHONY: lab test test-oldest lint hooks site lock notebooks host-cost tables
 
 lab: $(VENV)/installed
 	$(BIN)/gpulab lab . -- $(LAB_FLAGS)
 
 test: $(VENV)/installed $(ENGINE_PYTHON)/installed $(PEERS)/installed
-	$(BIN)/pytest --nbval --nbval-current-env --nbval-cell-timeout 600 $(PYTEST_FLAGS)
+	$(BIN)/pytest --nbval $(PYTEST_FLAGS)
+
+# The same tests, in a second environment with the oldest torch and Warp that pyproject.toml allows.
+test-oldest: build/oldest.txt
+	$(MAKE) test VENV=$(VENV)-oldest LOCK=$<
 
 lint: $(VENV)/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+hooks: $(VENV)/installed $(TOOLS)/hooks/installed
+	$(TOOLS)/hooks/bin/pre-commit install
+
+# Each build starts afresh, since Sphinx would not check the links of a page that has not changed.
+site: $(TOOLS)/site/installed
+	rm -rf build/site build/doctrees build/jupyter_execute
+	$(TOOLS)/site/bin/sphinx-build --quiet --fail-on-warning --conf-dir website --doctree-dir build/doctrees . build/site
+	@echo "The site is in build/site. To read it: $(PYTHON) -m http.server --bind 127.0.0.1 --directory build/site"
+
+# Keeps every version that still fits. To move them: make lock LOCK_FLAGS=--upgrade
+lock: $(TOOLS)/lock/installed
+	$(TOOLS)/lock/bin/uv pip compile pyproject.toml --quiet --universal --python-version 3.11 \
+		--extra test --group site --group hooks --group lock --group held \
+		--no-annotate --custom-compile-command "make lock" --output-file constraints.txt $(LOCK_FLAGS)
 
 # What LayerNorm's wrapper costs the host, beside Transformer Engine's own module. Needs no GPU.
 host-cost: $(VENV)/installed $(ENGINE_PYTHON)/installed
@@ -34,16 +55,16 @@ notebooks: $(VENV)/installed
 	TQDM_DISABLE=1 $(BIN)/jupyter nbconvert --execute --inplace --coalesce-streams \
 		--ExecutePreprocessor.record_timing=False --ExecutePreprocessor.skip_cells_with_tag=slider $(LESSONS)
 
-$(VENV)/installed: pyproject.toml constraints.txt
+$(VENV)/installed: pyproject.toml $(LOCK)
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "gpulab needs Python 3.11 or newer: make PYTHON=python3.11")'
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --no-compile -c constraints.txt -e ".[test]"
+	$(BIN)/python -m pip install --no-compile -c $(LOCK) -e ".[test]"
 	touch $@
 
 # Transformer Engine's Python without its kernels, where no import finds it: see gpulab/benchmarks/engine_on_cpu.py.
-$(ENGINE_PYTHON)/installed: constraints.txt | $(VENV)/installed
+$(ENGINE_PYTHON)/installed: $(LOCK) | $(VENV)/installed
 	rm -rf $(@D)
-	$(BIN)/python -m pip install --no-compile --no-deps -c constraints.txt --target $(@D) transformer_engine
+	$(BIN)/python -m pip install --no-compile --no-deps -c $(LOCK) --target $(@D) transformer_engine
 	touch $@
 
 # The libraries that the tests run our layers in, where only those tests find them: see tests/peers/view.py.
@@ -51,3 +72,16 @@ $(PEERS)/installed: tests/peers/requirements.txt | $(VENV)/installed
 	rm -rf $(@D)
 	$(BIN)/python -m pip install --no-compile --no-deps -r $< --target $(@D)
 	touch $@
+
+# One of pyproject.toml's dependency groups. pip has known them since 25.1.
+$(TOOLS)/%/installed: pyproject.toml $(LOCK)
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet --no-compile "pip>=25.1"
+	$(@D)/bin/python -m pip install --quiet --no-compile -c $(LOCK) --group $*
+	touch $@
+
+# The lock, with torch and Warp at their floors, and without the packages whose versions torch sets.
+build/oldest.txt: pyproject.toml constraints.txt
+	mkdir -p $(@D)
+	grep -vE '^(torch==|warp-lang==|triton==|nvidia-|cuda-)' constraints.txt >$@
+	grep -oE '(torch|warp-lang)>=[0-9.]+' pyproject.toml | sed 's/>=/==/' >>$@

@@ -5,6 +5,10 @@ import os
 import sys
 from collections.abc import Generator, Iterator
 
+# torch's threads spin while they wait for each other. On a busy machine, they then take the core from the thread that
+# they are waiting for. torch reads this when it is imported, and the lessons' kernels inherit it.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+
 import pytest
 import torch
 from hypothesis import HealthCheck, settings

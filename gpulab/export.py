@@ -112,7 +112,7 @@ def opening(layer: str, sources: list[Source], about: str) -> str:
     """What the file is and how it is used, its imports, and the check of Warp's version."""
     imports = import_block([statement for source in sources for statement in source.imports])
     uses_warp = "import warp as wp" in imports
-    pins = dict(line.split("==") for line in (BUNDLE / "constraints.txt").read_text().splitlines() if "==" in line)
+    pins = dict(re.findall(r"^(\S+)==(\S+)", (BUNDLE / "constraints.txt").read_text(), re.MULTILINE))
     tested = " and ".join(f"{name} {pins[name]}" for name in ["torch", "warp-lang"][: 1 + uses_warp])
     copyright_line = next(line for line in (BUNDLE / "LICENSE").read_text().splitlines() if "Copyright" in line)
     header = (

@@ -20,3 +20,16 @@ jobs:
         with:
           python-version: "3.11"
       - run: .ci/run
+
+  oldest:
+    name: oldest torch and Warp
+    runs-on: ubuntu-latest
+    timeout-minutes: 40
+    env:
+      PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu
+    steps:
+      - uses: actions/checkout@v5
+      - uses: actions/setup-python@v6
+        with:
+          python-version: "3.11"
+      - run: make test-oldest PYTEST_FLAGS="-n 2 --dist loadscope"
