@@ -158,7 +158,8 @@ def sweep(
     """`compare` at growing sizes. A contender drops out once it has run out of memory, or when
     growing in proportion to the size would take one call past `budget` seconds."""
     timings = Timings([], hardware(device))
-    for size in tqdm(list(sizes), delay=10, leave=False, unit="size"):
+    # With disable=None, only a terminal gets the bar. In a notebook it would leave an empty pink box.
+    for size in tqdm(list(sizes), delay=10, leave=False, unit="size", disable=None):
         dropped = {}
         for name in timings.names:
             last = timings[name]
