@@ -6,40 +6,56 @@ import importlib
 import os
 import subprocess
 import sys
+import sysconfig
 from pathlib import Path
 
 import torch
 
-from gpulab.bundle import copy_workbook
+from gpulab.bundle import Copy, copy_workbook, place_of_result
 from gpulab.doctor import examine
 from gpulab.export import LAYERS, export_layer, export_short
 
 BENCHMARKS = ("ball_query", "neighbor_list", "layer_norm", "meshgraphnet")
 
 
-def lab(options: argparse.Namespace) -> int:
-    copied, kept = copy_workbook(options.folder)
-    print(f"The workbook is in {options.folder} ({len(copied)} files copied).")
-    for path in kept:
-        print(f"Kept your {path}. Rename it to get a fresh copy.")
-    if options.no_open:
-        return 0
+def report_copy(folder: Path, done: Copy) -> None:
+    print(f"The workbook is in {folder} ({len(done.added)} files copied).")
+    for name in done.edited:
+        print(f"Kept your {folder / name}. Rename it to get a fresh copy.")
+    groups = {
+        "These were unchanged since release 0.1.0, and are now up to date:": done.updated,
+        "These are from release 0.1.0 and hold your edits or outputs, so they were kept:": done.old_edited,
+        "These are from release 0.1.0, unchanged, and no longer used. You can delete them:": done.old_unchanged,
+    }
+    for heading, names in groups.items():
+        if names:
+            print(heading, *[folder / name for name in sorted(names)], sep="\n  ")
+    print(f"Start with {folder / done.start}.")
+
+
+def open_jupyterlab(folder: Path, lesson: Path, flags: list[str]) -> int:
     importlib.import_module("jupyterlab")
-    as_root = ["--allow-root"] if hasattr(os, "geteuid") and os.geteuid() == 0 else []  # as in most GPU containers
-    first_lesson = "--LabApp.default_url=/lab/tree/notebooks/00_start_here.ipynb"
-    command = [
-        sys.executable,
-        "-m",
-        "jupyterlab",
-        f"--ServerApp.root_dir={options.folder.resolve()}",
-        first_lesson,
-        *as_root,
-        *options.passed_on,
-    ]
-    if os.name == "posix":  # so that Ctrl-C and signals reach JupyterLab itself
-        sys.stdout.flush()
-        os.execv(sys.executable, command)
-    return subprocess.call(command)
+    # Its terminals inherit both: they start in the workbook, and find the `gpulab` command.
+    os.chdir(folder)
+    os.environ["PATH"] = os.pathsep.join([sysconfig.get_path("scripts"), *os.get_exec_path()])
+    command = [sys.executable, "-m", "jupyterlab", f"--ServerApp.root_dir={Path.cwd()}"]
+    command.append(f"--LabApp.default_url=/lab/tree/{lesson.as_posix()}")
+    if os.name != "posix":
+        return subprocess.call([*command, *flags])
+    if os.geteuid() == 0:  # as in most GPU containers
+        command.append("--allow-root")
+    if not sys.stdout.isatty() and not any("terminado_settings" in flag for flag in flags):
+        # JupyterLab would now give each terminal a login shell, which may reset PATH.
+        settings = {"shell_command": [os.environ.get("SHELL") or "sh"]}
+        command.append(f"--ServerApp.terminado_settings={settings}")
+    sys.stdout.flush()
+    os.execv(sys.executable, [*command, *flags])  # so that Ctrl-C and signals reach JupyterLab itself
+
+
+def lab(options: argparse.Namespace) -> int:
+    done = copy_workbook(options.folder)
+    report_copy(options.folder, done)
+    return 0 if options.no_open else open_jupyterlab(options.folder, done.start, options.passed_on)
 
 
 def doctor(options: argparse.Namespace) -> int:
@@ -64,6 +80,7 @@ def bench(options: argparse.Namespace) -> int:
     if options.repeats is not None and options.repeats < 1:
         raise ValueError(f"--repeats must be at least 1, got {options.repeats}")
     output = options.output or Path(f"gpulab-{options.name}-{device.type}-{datetime.datetime.now():%Y%m%d-%H%M%S}.json")
+    output = place_of_result(output)
     if output.exists():
         raise ValueError(f"{output} exists. Remove it, or choose another --output.")
     names = BENCHMARKS if options.name == "all" else [options.name]
@@ -107,7 +124,8 @@ def make_parser() -> argparse.ArgumentParser:
     sub = commands.add_parser("bench", help="time a layer beside its installed peers, and count its GPU work")
     sub.add_argument("name", choices=[*BENCHMARKS, "all"])
     sub.add_argument("--device", choices=["cpu", "cuda"], help="default: CUDA when present")
-    sub.add_argument("--output", type=Path, help="the JSON file to write; default: a new one in this folder")
+    about = "the JSON file to write (default: a new one here). In a workbook, data/results/ is the lessons' folder"
+    sub.add_argument("--output", type=Path, help=about)
     sub.add_argument("--full", action="store_true", help="add the largest workloads (minutes, and 16 GB)")
     sub.add_argument(
         "--only", default="", metavar="TEXT", help="run only the workloads whose name contains this, such as 'counted'"

@@ -1,4 +1,6 @@
+import hashlib
 import os
+import re
 import shutil
 import socket
 import subprocess
@@ -13,9 +15,13 @@ from pathlib import Path
 import pytest
 import torch
 from packaging.requirements import Requirement
+from tqdm import tqdm
 
+from gpulab import bundle
 from gpulab.cli import main
 from gpulab.doctor import warp_driver_advice
+from gpulab.workbook import recorded, sweep
+from gpulab.workbook.measure import timing
 from gpulab.workbook.measure.machine import pick_device
 from tests.helpers import ROOT
 
@@ -27,6 +33,121 @@ def test_lab_never_overwrites_a_readers_edits(tmp_path, capsys):
     deleted.unlink()
     assert main(["lab", str(tmp_path), "--no-open"]) == 0
     assert edited.read_text() == "mine" and deleted.exists() and f"Kept your {edited}" in capsys.readouterr().out
+
+
+OLD_FILES = {
+    "notebooks/00_start_here.ipynb": "Next: [1. Ball query](01_ball_query.ipynb).",
+    "notebooks/01_ball_query.ipynb": "an old lesson",
+    "notebooks/02_neighbor_list.ipynb": "another old lesson",
+    "docs/api.md": "an old page",
+    "docs/benchmarks.md": "another old page",
+}
+
+
+@pytest.fixture
+def old_folder(tmp_path, monkeypatch):
+    """A folder with 0.1.0's names, and a list of checksums that fits it."""
+    folder, checksums = tmp_path / "book", tmp_path / "checksums"
+    for name, text in OLD_FILES.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(text)
+    rows = [f"{hashlib.sha256(text.encode()).hexdigest()}  {name}\n" for name, text in OLD_FILES.items()]
+    checksums.write_text("".join(rows))
+    monkeypatch.setattr(bundle, "OLD_CHECKSUMS", checksums)
+    return folder
+
+
+def contents(folder):
+    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def listed_under(words, folder, report):
+    section = re.search(rf"{words}.*:\n((?:  .*\n)+)", report)[1]
+    return [Path(line.strip()).relative_to(folder).as_posix() for line in section.splitlines()]
+
+
+def test_lab_brings_an_old_folder_up_to_date(old_folder, capsys):
+    mine = {"notebooks/01_ball_query.ipynb": b"solved", "docs/api.md": b"notes", "data/results/mine.json": b"{}"}
+    (old_folder / "data/results").mkdir(parents=True)
+    for name, content in mine.items():
+        (old_folder / name).write_bytes(content)
+    assert main(["lab", str(old_folder), "--no-open"]) == 0
+
+    after, report = contents(old_folder), capsys.readouterr().out
+    lessons = {f"notebooks/{path.name}": path.read_bytes() for path in ROOT.glob("notebooks/*.ipynb")}
+    assert (mine | lessons).items() <= after.items()
+    assert after["docs/benchmarks.md"] == (ROOT / "docs/benchmarks.md").read_bytes()
+    assert after["notebooks/02_neighbor_list.ipynb"] == b"another old lesson"
+    assert listed_under("up to date", old_folder, report) == ["docs/benchmarks.md", "notebooks/00_start_here.ipynb"]
+    assert listed_under("your edits", old_folder, report) == ["docs/api.md", "notebooks/01_ball_query.ipynb"]
+    assert listed_under("no longer used", old_folder, report) == ["notebooks/02_neighbor_list.ipynb"]
+    assert main(["lab", str(old_folder), "--no-open"]) == 0 and contents(old_folder) == after
+
+
+@pytest.mark.parametrize("edited", [OLD_FILES["notebooks/00_start_here.ipynb"] + " and outputs", "all rewritten"])
+def test_the_new_start_lesson_goes_beside_an_edited_old_one(old_folder, edited):
+    old_start = old_folder / "notebooks/00_start_here.ipynb"
+    old_start.write_text(edited)
+    new_start = old_folder / bundle.copy_workbook(old_folder).start
+    assert new_start.read_bytes() == (ROOT / "notebooks/00_start_here.ipynb").read_bytes()
+    new_start.write_text("edited in its turn")
+    assert old_folder / bundle.copy_workbook(old_folder).start == new_start
+    assert (old_start.read_text(), new_start.read_text()) == (edited, "edited in its turn")
+
+
+def test_an_edited_start_lesson_of_this_release_stays_the_start(tmp_path):
+    start = tmp_path / bundle.copy_workbook(tmp_path).start
+    start.write_bytes(start.read_bytes() + b" ")
+    again = bundle.copy_workbook(tmp_path)
+    assert tmp_path / again.start == start and not again.added and not again.old_edited
+
+
+def test_lab_leaves_a_link_to_an_old_file_alone(old_folder, tmp_path):
+    link, elsewhere = old_folder / "docs/api.md", tmp_path / "api.md"
+    link.rename(elsewhere)
+    link.symlink_to(elsewhere)
+    bundle.copy_workbook(old_folder)
+    assert link.is_symlink() and elsewhere.read_text() == "an old page"
+
+
+def test_lab_changes_nothing_in_a_checkout(old_folder):
+    (old_folder / "gpulab").mkdir()
+    (old_folder / "gpulab/bundle.py").touch()
+    before = contents(old_folder)
+    assert main(["lab", str(old_folder), "--no-open"]) == 0 and contents(old_folder) == before
+
+
+def test_the_checksums_cover_the_released_lessons():
+    lessons = [name.stem for name in bundle.old_checksums() if name.suffix == ".ipynb"]
+    assert (len(lessons), lessons[0], lessons[-1]) == (7, "00_start_here", "06_scaling_out")
+
+
+@pytest.mark.parametrize("terminal", [".", "notebooks"])
+def test_bench_saves_where_the_lessons_look(tmp_path, monkeypatch, terminal):
+    bundle.copy_workbook(tmp_path)
+    before = len(recorded("layer_norm", tmp_path / "data/results"))
+    monkeypatch.chdir(tmp_path / terminal)
+    small = ["--only", "1,000 x 128, float32", "--repeats", "1"]
+    assert main(["bench", "layer_norm", *small, "--output", "data/results/mine.json"]) == 0
+    monkeypatch.chdir(tmp_path / "notebooks")
+    assert len(recorded("layer_norm")) == before + 1
+
+
+def test_other_outputs_are_saved_where_they_say(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert bundle.place_of_result(Path("data/results/mine.json")) == Path("data/results/mine.json")
+    bundle.copy_workbook(tmp_path)
+    monkeypatch.chdir(tmp_path / "notebooks")
+    assert bundle.place_of_result(Path("mine.json")) == Path("mine.json")
+
+
+@pytest.mark.parametrize("is_terminal", [True, False])
+def test_only_a_terminal_gets_a_progress_bar(monkeypatch, capsys, is_terminal):
+    """A notebook shows stderr on pink, and keeps the box when the bar is wiped."""
+    monkeypatch.setattr(timing, "tqdm", lambda sizes, **options: tqdm(sizes, **options | {"delay": 0}))
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: is_terminal)
+    sweep(lambda size: {"nothing": lambda: None}, [1, 2])
+    assert bool(capsys.readouterr().err) == is_terminal
 
 
 def test_doctor(capsys):
@@ -110,6 +231,16 @@ def test_the_first_lesson_runs_in_jupyterlab(tmp_path):
             expect(page.get_by_text("Results read back by the host")).to_be_visible()
             assert page.locator(".jp-RenderedImage img").count() == 2 and page.locator("mjx-container").count() > 0
             assert page.locator("[data-mime-type='application/vnd.jupyter.stderr'], mjx-merror").count() == 0
+
+            page.evaluate("void jupyterapp.commands.execute('terminal:create-new')")
+            expect(page.locator(".xterm-helper-textarea")).to_be_focused()
+            page.keyboard.type("command -v gpulab > draft && mv draft found\n")
+            found = tmp_path / "copy/found"
+            for _ in range(240):
+                if found.exists():
+                    break
+                time.sleep(0.5)
+            assert found.read_text().strip().endswith("gpulab")
         finally:
             server.terminate()
 
