@@ -1,14 +1,32 @@
 """The exercises of lesson 5."""
 
+import math
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import scipy.sparse
+import scipy.special
+import torch
 
-from gpulab.workbook.lessons.exercises.exercise import Draw, Exercise, Inputs, Slips, require
+from gpulab.workbook.lessons.exercises.exercise import (
+    BareKernelExercise,
+    Draw,
+    Exercise,
+    Inputs,
+    Limit,
+    Slips,
+    require,
+    unwritten,
+)
+from gpulab.workbook.lockstep.counts import Counts
+from gpulab.workbook.lockstep.kernels import run_kernel
 from gpulab.workbook.measure.checks import as_array, check_close
 
 Moments = tuple[int, float, float]
+RMS_WIDTH = 40  # more than a warp, and a whole number of sectors
+MARGIN = 2**17  # values on each side of a Triton kernel's tensors: more than rows * width * COLUMNS
+NO_SOFTMAX = -7.0  # what a Triton kernel's output holds until it is written
 
 
 class BackwardBytes(Exercise):
@@ -72,3 +90,114 @@ class PartialWeightGradients(Exercise):
             "The last rows are dropped when they do not divide evenly.",
             self.expected(dy * kept, normalized, programs),
         )
+
+
+class RmsNormRows(BareKernelExercise):
+    name = "rms_norm_rows"
+    sizes = (1, 2, 33)
+
+    def inputs(self, draw: Draw, size: int) -> Inputs:
+        return {"x": draw.whole(-2, 6, size, RMS_WIDTH).float(), "eps": draw.choice(0.5, 2.0)}
+
+    def call(self, answer: Any, x: torch.Tensor, eps: float) -> torch.Tensor:
+        y = unwritten(*x.shape, like=x)
+        run_kernel(answer, (len(x), 32), x, eps, y, block_dim=32)
+        return y
+
+    def expected(self, x: np.ndarray, eps: float) -> np.ndarray:
+        return torch.nn.functional.rms_norm(torch.tensor(x), [RMS_WIDTH], eps=eps).numpy()
+
+    def slips(self, x: np.ndarray, eps: float) -> Slips:
+        mean_square = np.mean(x**2, axis=1, keepdims=True)
+        yield "The mean is subtracted, and RMSNorm keeps it.", self.expected(x - x.mean(1, keepdims=True), eps)
+        yield "The sum of the squares is not divided by the width.", x / np.sqrt(RMS_WIDTH * mean_square + eps)
+        yield "eps is left out.", x / np.sqrt(mean_square)
+        yield "eps belongs inside the square root.", x / (np.sqrt(mean_square) + eps)
+        yield "The square root is missing.", x / (mean_square + eps)
+
+    def budget(self, work: Counts, x: torch.Tensor, eps: float) -> Iterator[Limit]:
+        least = RMS_WIDTH * x.itemsize // 32
+        advice = "Read each row once, with wp.tile_load, and use that tile for both the sum and the result."
+        yield Limit("sectors loaded per row", work.load_sectors / len(x), advice, at_most=least)
+        advice = "Let the lanes write each row together, with wp.tile_store."
+        yield Limit("sectors stored per row", work.store_sectors / len(x), advice, at_most=least)
+
+
+class DirectionsBackward(BareKernelExercise):
+    name = "directions_backward"
+    tolerance = 1e-4  # dx is a difference, and dgain a sum with both signs
+
+    def inputs(self, draw: Draw, size: int) -> Inputs:
+        x = draw.whole(1, 5, size, 3) * (2 * draw.whole(0, 2, size, 3) - 1)
+        return {"dy": draw.normal(size, 3).float(), "x": x.float(), "gain": draw.whole(2, 5, 1).float()}
+
+    def call(self, answer: Any, dy: torch.Tensor, x: torch.Tensor, gain: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        dx, dgain = unwritten(*x.shape, like=x), torch.zeros_like(gain)
+        run_kernel(answer, len(x), dy, x, gain, dx, dgain)
+        return dx, dgain
+
+    def expected(self, dy: np.ndarray, x: np.ndarray, gain: np.ndarray) -> tuple[np.ndarray, ...]:
+        vectors, factor = torch.tensor(x, requires_grad=True), torch.tensor(gain, requires_grad=True)
+        with torch.enable_grad():
+            y = factor * torch.nn.functional.normalize(vectors, dim=1)
+        return tuple(map(as_array, torch.autograd.grad(y, [vectors, factor], torch.tensor(dy))))
+
+    def slips(self, dy: np.ndarray, x: np.ndarray, gain: np.ndarray) -> Slips:
+        dx, dgain = self.expected(dy, x, gain)
+        length = np.linalg.norm(x, axis=1, keepdims=True)
+        direct = gain * dy / length
+        yield "The length is taken for a constant, but it changes with x too.", (direct, dgain)
+        yield "The part along x must be subtracted, and not added.", (2 * direct - dx, dgain)
+        yield "dx is not divided by the length.", (dx * length, dgain)
+        yield "dx lacks the gain, which is the slope of the last step.", (dx / gain, dgain)
+        yield "dgain has a factor of the gain too many: it is a sum of dy . u.", (dx, dgain * gain)
+        yield "dgain uses x, but the gain multiplies the direction.", (dx, np.array([np.sum(dy * x)]))
+        yield "Nothing is added to dgain.", (dx, 0 * dgain)
+
+
+class SoftmaxRows(Exercise):
+    """Triton checks no bounds, so the kernel's tensors lie between wide margins, where an overrun does no harm."""
+
+    name = "softmax_rows"
+    sizes = (1, 2, 5)
+
+    def inputs(self, draw: Draw, size: int) -> Inputs:
+        width = 3 if size < 5 else draw.choice(16, 37)
+        offsets = 1000 * (torch.arange(size, device=draw.device) % 2)
+        return {"x": (draw.normal(size, width) + offsets[:, None]).float()}
+
+    def call(self, answer: Any, x: torch.Tensor) -> torch.Tensor:
+        require(hasattr(answer, "fn"), "it must be a kernel, with @triton.jit above it.")
+        y = self.launch(answer, x, beside_x=0.0)
+        require(
+            torch.allclose(y, self.launch(answer, x, beside_x=5000.0), equal_nan=True),
+            "its result depends on memory outside x. Give tl.load a mask.",
+        )
+        require((y != NO_SOFTMAX).all(), "some of y is never written. Row r starts at r * width.")
+        require(y.isfinite().all(), "y holds a NaN. Subtract the row's largest value, or tl.exp overflows.")
+        return y
+
+    def launch(self, kernel: Any, x: torch.Tensor, beside_x: float) -> torch.Tensor:
+        x_memory = x.new_full((2 * MARGIN + x.numel(),), beside_x)
+        y_memory = torch.full_like(x_memory, NO_SOFTMAX)
+        x_memory[MARGIN:-MARGIN] = x.flatten()
+        rows, width = x.shape
+        with np.errstate(all="ignore"):  # the interpreter computes with NumPy
+            kernel[(rows,)](x_memory[MARGIN:], y_memory[MARGIN:], width, COLUMNS=tile_length(width))
+        margins = torch.cat([y_memory[:MARGIN], y_memory[-MARGIN:]])
+        require((margins == NO_SOFTMAX).all(), "it writes outside y. Give tl.store a mask, and check the row's start.")
+        return y_memory[MARGIN:-MARGIN].view_as(x)
+
+    def expected(self, x: np.ndarray) -> np.ndarray:
+        return scipy.special.softmax(x, axis=1)
+
+    def slips(self, x: np.ndarray) -> Slips:
+        width = x.shape[1]
+        padded = np.pad(x, [(0, 0), (0, tile_length(width) - width)])
+        yield "The columns past the row's end load as 0, and exp(0) adds to the sum.", self.expected(padded)[:, :width]
+        yield "The exponentials are not divided by their sum.", np.exp(x - x.max(1, keepdims=True))
+
+
+def tile_length(width: int) -> int:
+    """The first power of two that holds a row."""
+    return 2 ** math.ceil(math.log2(width))

@@ -1,0 +1,108 @@
+"""The figures of lesson 5."""
+
+from collections.abc import Mapping, Sequence
+
+import matplotlib.pyplot as plt
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.patches import Rectangle
+
+from gpulab.workbook.show.colors import COLORS, color_of
+from gpulab.workbook.show.plots import show
+
+LARGEST_ERROR = 100  # that is drawn
+BLOCKS, WARPS, TURNS = 3, 4, 2  # in the picture of Transformer Engine's plan
+LANES, PER_LANE = 32, 4
+
+
+def show_cancellation(offsets: Sequence[float], errors: Mapping[str, Sequence[float]], measured: str) -> None:
+    axes = plt.subplots()[1]
+    for (name, values), style in zip(errors.items(), ("o-", "^--", "s-"), strict=True):
+        drawn = np.fmin(values, LARGEST_ERROR)  # fmin replaces a NaN too
+        axes.loglog(offsets, drawn, style, color=color_of(name, list(errors)), label=name)
+    axes.set(xlabel="mean of the row (standard deviations)", ylabel="largest error in y")
+    axes.legend()
+    show(f"{measured} Errors against scipy in float64. A point at {LARGEST_ERROR} is a larger error, or a NaN.")
+
+
+def show_sectors(per_row: Mapping[str, float], least: float) -> None:
+    axes = plt.subplots(figsize=(8, 2.6))[1]
+    names = list(per_row)
+    bars = axes.barh(names, list(per_row.values()), color=[color_of(name, names) for name in names])
+    axes.bar_label(bars, fmt="%.0f", padding=4)
+    axes.axvline(least, color="black", linestyle="--", label=f"the least: read x and write y, {least:.0f} sectors")
+    axes.set(xlabel="32-byte sectors loaded and stored for each row")
+    axes.invert_yaxis()
+    axes.legend(loc="lower right")
+    show("The forward pass in float32, counted: the kernels in lockstep, and torch's ops from their bytes.")
+
+
+def show_busy_processors(processors: int) -> None:
+    axes = plt.subplots(figsize=(8, 3.2))[1]
+    widths = 2 ** np.arange(6, 15)
+    busy = np.minimum(widths // LANES, processors)
+    axes.semilogx(widths, busy, "o-", label="a block for every 32 columns")
+    axes.axhline(processors, color="black", linestyle="--", label=f"all {processors} processors")
+    arrow = {"arrowstyle": "->"}
+    axes.annotate(
+        f"a mesh model: {busy[1]}", (widths[1], busy[1]), (0, 40), textcoords="offset points", arrowprops=arrow
+    )
+    axes.annotate("a language model", (widths[6], busy[6]), (10, -45), textcoords="offset points", arrowprops=arrow)
+    axes.set_xticks(widths, [f"{width:,}" for width in widths])
+    axes.minorticks_off()
+    axes.set(xlabel="width of a row", ylabel="processors with any work", ylim=(0, 1.05 * processors))
+    axes.legend(loc="upper left", bbox_to_anchor=(0, 0.9))
+    show(f"Predicted by counting blocks, for a GPU with {processors} processors. Nothing here is measured.")
+
+
+def draw_row(axes: Axes, left: float, top: float, color: str, cell_width: float, alpha: float = 0.6) -> None:
+    """A row of 128 values, with a box for each lane's share."""
+    for lane in range(LANES):
+        corner = (left + lane * cell_width, top)
+        axes.add_patch(Rectangle(corner, cell_width, 1, facecolor=color, alpha=alpha, edgecolor="white"))
+
+
+def draw_arrow(axes: Axes, start: tuple[float, float], end: tuple[float, float], color: str) -> None:
+    axes.annotate("", end, start, arrowprops={"arrowstyle": "->", "color": color, "linewidth": 1.5})
+
+
+def draw_input_rows(axes: Axes) -> None:
+    for row in range(TURNS * BLOCKS * WARPS):
+        block, warp = divmod(row % (BLOCKS * WARPS), WARPS)
+        draw_row(axes, 0, row, COLORS[block], cell_width=1, alpha=0.4 if warp % 2 else 0.7)
+        axes.text(-0.5, row + 0.5, f"row {row}: block {block}, warp {warp}", ha="right", va="center", fontsize=8)
+    for lane in (0, LANES - 1):
+        axes.add_patch(Rectangle((lane, 0), 1, 1, fill=False, edgecolor="black"))
+        label = f"lane {lane}: columns {PER_LANE * lane} to {PER_LANE * (lane + 1) - 1}"
+        axes.text(lane + (lane > 0), -0.3, label, ha="right" if lane else "left", fontsize=8)
+    axes.text(LANES / 2, -2, "x and dy: a warp for each row", ha="center", fontweight="bold")
+    axes.text(
+        LANES / 2, TURNS * BLOCKS * WARPS + 1.2, "and so on, in turns, down all the rows", ha="center", fontsize=9
+    )
+
+
+def draw_two_stages(axes: Axes) -> None:
+    left, width, result_top = 44, 16, 19
+    for block in range(BLOCKS):
+        top = 9.5 + 1.2 * block
+        draw_row(axes, left, top, COLORS[block], width / LANES)
+        for turn in range(TURNS):
+            middle = (turn * BLOCKS + block + 0.5) * WARPS
+            draw_arrow(axes, (LANES + 0.3, middle), (left - 0.3, top + 0.5), COLORS[block])
+    draw_arrow(axes, (left + width / 2, 13.2), (left + width / 2, result_top - 0.3), "black")
+    draw_row(axes, left, result_top, "#444444", width / LANES)
+    axes.text(left + width / 2, 8.8, "Stage one: each block\nsums its own rows", ha="center", fontweight="bold")
+    axes.text(left + width / 2 + 0.7, 16.7, "Stage two:\nadd the blocks", fontweight="bold")
+    axes.text(left + width / 2, result_top + 2.2, "the weight's gradient", ha="center")
+
+
+def show_engine_plan() -> None:
+    axes = plt.subplots(figsize=(10, 5))[1]
+    draw_input_rows(axes)
+    draw_two_stages(axes)
+    axes.set(xlim=(-12, 64), ylim=(TURNS * BLOCKS * WARPS + 2, -3))
+    axes.axis("off")
+    show(
+        f"A diagram of Transformer Engine's backward pass, drawn from its source with {BLOCKS} blocks, where a GPU "
+        "runs hundreds. The forward pass divides the rows in the same way. Nothing here is measured."
+    )
