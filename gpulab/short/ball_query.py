@@ -13,9 +13,7 @@ import warp as wp
 
 __all__ = ["BallQueryResult", "ball_query"]
 
-MAX_RADII = 30_000  # from the origin, so that a cell's number fits in 16 bits
-MIDDLE = 2**15  # the number of the cell at the origin, so that none is negative
-MARGIN = 1.01  # cells are a little wider than the radius, to cover rounding
+MAX_RADII = 30_000  # from the origin, so that no two cells share a key
 MAX_POINTS = 1024  # inserting into a sorted row is slow for more
 
 
@@ -25,66 +23,74 @@ class BallQueryResult(NamedTuple):
     truncated: torch.Tensor  # (Q,) the ball held more than `max_points`
 
 
-@wp.struct
-class SortedPoints:
-    keys: wp.array[wp.int64]  # ascending; an extra, huge one ends every scan
-    points: wp.array[wp.vec3]
-    rows: wp.array[wp.int64]  # where each was before the sort
-
-
-@wp.struct
-class Nearest:
-    indices: wp.array2d[wp.int64]
-    squares: wp.array2d[float]  # the squared distance of each
-    found: wp.array[wp.int64]  # points in the ball, kept or not
+@wp.func
+def cell_of(point: wp.vec3, radius: float) -> wp.vec3i:
+    place = point / (1.01 * radius)  # cells are a little wider than the radius, to cover rounding
+    return wp.vec3i(int(wp.floor(place[0])), int(wp.floor(place[1])), int(wp.floor(place[2])))
 
 
 @wp.func
-def cell_key(point: wp.vec3, radius: float, step: wp.vec3i) -> wp.int64:
-    """The x, y and z of the cell `step` away from a point's own, in one number. A step along z adds 1 to it."""
-    key = wp.int64(0)
-    for axis in range(3):
-        number = int(wp.floor(point[axis] / (MARGIN * radius)))
-        key = key << wp.int64(16) | wp.int64(number + step[axis] + MIDDLE)
-    return key
+def key_of(x: int, y: int, z: int) -> wp.int64:
+    """A cell's x, y and z as the digits of one number. A step along z adds 1 to it."""
+    base = wp.int64(65536)
+    return (wp.int64(x) * base + wp.int64(y)) * base + wp.int64(z)
 
 
 @wp.kernel(enable_backward=False)
 def key_points(points: wp.array[wp.vec3], radius: float, keys: wp.array[wp.int64]) -> None:
-    """A thread for each point: find its cell."""
-    row = wp.tid()
-    keys[row] = cell_key(points[row], radius, wp.vec3i())
+    p = wp.tid()
+    cell = cell_of(points[p], radius)
+    keys[p] = key_of(cell[0], cell[1], cell[2])
 
 
 @wp.func
-def insert(out: Nearest, query: int, kept: int, square: float, index: wp.int64) -> None:
-    """Add a point to a sorted row that holds `kept`, by moving the farther ones up. The last falls off a full row."""
-    squares, indices, slot = out.squares[query], out.indices[query], wp.int32(kept)
-    while slot > 0 and (squares[slot - 1] > square or (squares[slot - 1] == square and indices[slot - 1] > index)):
-        if slot < indices.shape[0]:
-            squares[slot] = squares[slot - 1]
-            indices[slot] = indices[slot - 1]
+def is_nearer(square: float, index: wp.int64, other_square: float, other_index: wp.int64) -> bool:
+    return square < other_square or (square == other_square and index < other_index)
+
+
+@wp.func
+def insert(squares: wp.array[float], indices: wp.array[wp.int64], count: int, square: float, index: wp.int64) -> None:
+    """Add a point to a sorted row that has been offered `count` so far. The farthest falls off a full row."""
+    last = indices.shape[0] - 1
+    if count > last and not is_nearer(square, index, squares[last], indices[last]):
+        return
+    slot = wp.min(count, last)
+    while slot > 0 and is_nearer(square, index, squares[slot - 1], indices[slot - 1]):
+        squares[slot] = squares[slot - 1]
+        indices[slot] = indices[slot - 1]
         slot -= 1
-    if slot < indices.shape[0]:
-        squares[slot] = square
-        indices[slot] = index
+    squares[slot] = square
+    indices[slot] = index
 
 
 @wp.kernel(enable_backward=False)
-def keep_nearest(cloud: SortedPoints, queries: SortedPoints, radius: float, out: Nearest) -> None:
+def keep_nearest(
+    keys: wp.array[wp.int64],
+    order: wp.array[wp.int64],
+    points: wp.array[wp.vec3],
+    query_order: wp.array[wp.int64],
+    queries: wp.array[wp.vec3],
+    radius: float,
+    indices: wp.array2d[wp.int64],
+    squares: wp.array2d[float],
+    counts: wp.array[int],
+) -> None:
     """A thread for each query. They are sorted too, so that the 32 threads of a warp read the same points."""
-    center, query, found = queries.points[wp.tid()], int(queries.rows[wp.tid()]), wp.int32(0)
+    q = int(query_order[wp.tid()])
+    center = queries[q]
+    cell = cell_of(center, radius)
+    count = wp.int32(0)
     # The 27 cells are 9 columns of 3. A column's keys are consecutive, so its points are too.
-    for column in range(9):
-        first_key = cell_key(center, radius, wp.vec3i(column // 3 - 1, column % 3 - 1, -1))
-        slot = wp.lower_bound(cloud.keys, first_key)
-        while cloud.keys[slot] < first_key + wp.int64(3):
-            square = wp.length_sq(cloud.points[slot] - center)
-            if square <= radius * radius:
-                insert(out, query, wp.min(found, out.indices.shape[1]), square, cloud.rows[slot])
-                found += 1
-            slot += 1
-    out.found[query] = wp.int64(found)
+    for x in range(cell[0] - 1, cell[0] + 2):
+        for y in range(cell[1] - 1, cell[1] + 2):
+            p = wp.lower_bound(keys, key_of(x, y, cell[2] - 1))
+            while keys[p] <= key_of(x, y, cell[2] + 1):
+                square = wp.length_sq(points[p] - center)
+                if square <= radius * radius:
+                    insert(squares[q], indices[q], count, square, order[p])
+                    count += 1
+                p += 1
+    counts[q] = count
 
 
 # Wrappers are kept, because dropping one unregisters its stream from Warp.
@@ -97,15 +103,12 @@ def launch(kernel: wp.Kernel, threads: int, device: torch.device, *inputs: objec
     wp.launch(kernel, threads, inputs, device=str(device), stream=stream, block_dim=32)
 
 
-def sort_points(points: torch.Tensor, radius: float) -> SortedPoints:
-    keys = points.new_full((len(points) + 1,), 2**62, dtype=torch.int64)
-    launch(key_points, len(points), points.device, wp.from_torch(points, wp.vec3), radius, keys)
-    keys, rows = keys.sort(stable=True)
-    cloud = SortedPoints()
-    cloud.keys = wp.from_torch(keys)
-    cloud.points = wp.from_torch(points[rows[:-1]], wp.vec3)
-    cloud.rows = wp.from_torch(rows)
-    return cloud
+def sort_by_cell(points: torch.Tensor, radius: float) -> tuple[torch.Tensor, torch.Tensor]:
+    """The keys in ascending order, and the row that each came from. One extra, huge key ends every scan."""
+    keys = torch.full((len(points) + 1,), 2**62, device=points.device)
+    launch(key_points, len(points), points.device, points, radius, keys)
+    keys, order = keys.sort(stable=True)
+    return keys, order[:-1]
 
 
 def check_query(points: torch.Tensor, queries: torch.Tensor, radius: float, max_points: int) -> None:
@@ -127,12 +130,12 @@ def ball_query(points: torch.Tensor, queries: torch.Tensor, radius: float, max_p
     """The nearest `max_points` of the points at a distance `<= radius` from each query. Ties go by index."""
     check_query(points, queries, radius, max_points)
     wp.init()
-    indices = queries.new_full((len(queries), max_points), -1, dtype=torch.int64)
-    found = queries.new_empty(len(queries), dtype=torch.int64)
-    out = Nearest()
-    out.indices = wp.from_torch(indices)
-    out.squares = wp.from_torch(queries.new_empty(indices.shape))
-    out.found = wp.from_torch(found)
-    cloud, probes = (sort_points(given.detach().contiguous(), radius) for given in (points, queries))
-    launch(keep_nearest, len(queries), queries.device, cloud, probes, radius, out)
-    return BallQueryResult(indices, found.clamp(max=max_points), found > max_points)
+    points, queries = points.detach().contiguous(), queries.detach().contiguous()
+    keys, order = sort_by_cell(points, radius)
+    _, query_order = sort_by_cell(queries, radius)
+    indices = torch.full((len(queries), max_points), -1, device=queries.device)
+    squares = queries.new_empty(indices.shape)
+    counts = queries.new_empty(len(queries), dtype=torch.int32)
+    inputs = keys, order, points[order], query_order, queries, radius
+    launch(keep_nearest, len(queries), queries.device, *inputs, indices, squares, counts)
+    return BallQueryResult(indices, counts.clamp(max=max_points).long(), counts > max_points)
