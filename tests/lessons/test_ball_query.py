@@ -1,9 +1,21 @@
-import pytest
+import ast
+import inspect
 
-from tests.lessons.answers import assert_slip_is_named, assert_solved
+import matplotlib.pyplot as plt
+import pytest
+import torch
+
+from gpulab.short import ball_query as short
+from gpulab.workbook.lessons.figures import ball_query as figures
+from tests.helpers import ROOT
+from tests.lessons.answers import LESSONS, assert_slip_is_named, assert_solved, run_cell
 
 SLIPS = [  # the exercise, a part of its solution, a slip in its place, and words that must name the slip
     ("count_in_balls", "<= radius", "< radius", "exactly on the sphere"),
+    ("count_in_pipe", "xs[p] <= center", "xs[p] < center", "ends too soon"),
+    ("count_in_pipe", "wp.lower_bound(xs, center[0] - radius)", "int(0)", "instructions a query"),
+    ("neighbor_distances", "p >= 0", "p >= -1", "padding is measured too"),
+    ("cell_keys", "2**21", "2**16", "too little room"),
     ("cell_keys", ".floor()", "", "toward zero"),
     ("neighborhood_mean", "mask.sum(1).clamp(min=1)", "indices.shape[1]", "divided by K"),
 ]
@@ -17,3 +29,56 @@ def test_the_solution_passes(tmp_path, capsys, name):
 @pytest.mark.parametrize("name, right, wrong, words", SLIPS)
 def test_a_slip_is_named(tmp_path, name, right, wrong, words):
     assert_slip_is_named(tmp_path, name, right, wrong, words)
+
+
+THREAD_FOR_EACH_QUERY = """
+@wp.kernel
+def measure(points: wp.array[wp.vec3], queries: wp.array[wp.vec3], indices: wp.array2d[int], out: wp.array2d[float]):
+    q = wp.tid()
+    for slot in range(indices.shape[1]):
+        if indices[q, slot] >= 0:
+            out[q, slot] = wp.length(points[indices[q, slot]] - queries[q])
+
+def neighbor_distances(points, queries, indices):
+    out = torch.zeros(indices.shape)
+    run_kernel(measure, len(queries), points, queries, indices.int(), out)
+    return out
+
+check_exercise(neighbor_distances)
+"""
+
+
+def test_a_thread_for_each_query_is_right_but_over_budget(tmp_path, cuda_compiler):
+    with pytest.raises(AssertionError, match="right values, but misses its budget.\nCounted sectors for each store"):
+        run_cell(tmp_path, THREAD_FOR_EACH_QUERY)
+
+
+def plain_functions(source):
+    """Each function's arguments and body, without the docstrings and the int32 spelling that a file needs."""
+    functions = {}
+    for node in ast.parse(source.replace("wp.int32(0)", "int(0)")).body:
+        if isinstance(node, ast.FunctionDef):
+            body = node.body[1:] if ast.get_docstring(node) else node.body
+            functions[node.name] = [ast.unparse(part) for part in (node.args, *body)]
+    return functions
+
+
+@pytest.mark.parametrize("name", ["cell_of", "key_of", "key_points", "is_nearer", "insert", "keep_nearest"])
+def test_the_short_file_is_the_last_rung(name):
+    cells = LESSONS[ROOT / "notebooks/03_ball_query.ipynb"].cells
+    lesson = "\n".join(cell.source for cell in cells if cell.cell_type == "code")
+    assert plain_functions(inspect.getsource(short))[name] == plain_functions(lesson)[name]
+
+
+def test_the_truncation_figure_reports_each_rules_shift(monkeypatch):
+    monkeypatch.setattr(plt, "show", lambda: None)
+    points, queries = torch.tensor([[-1.0, 0, 0], [0, 0.5, 0], [1, 0, 0]]), torch.tensor([[0.0, 0, 0], [9, 9, 9]])
+    figures.draw_truncation(points, queries, 2, {"left": torch.tensor([[0], [-1]]), "near": torch.tensor([[1], [-1]])})
+    titles = [axes.get_title() for axes in plt.gcf().axes]
+    plt.close()
+    assert titles == ["left: mean x offset -0.50 radii", "near: mean x offset +0.00 radii"]
+
+
+def test_the_truncation_figure_says_when_nothing_is_truncated(capsys):
+    figures.draw_truncation(torch.zeros(1, 3), torch.zeros(1, 3), 1, {"any": torch.tensor([[0, -1]])})
+    assert "nothing is truncated" in capsys.readouterr().out

@@ -12,8 +12,7 @@ import warp as wp
 
 from gpulab import workbook as wb
 from gpulab.workbook import session
-from gpulab.workbook.lessons.exercises import check_exercise
-from tests.helpers import ROOT
+from tests.lessons.answers import run_cell, solution
 
 
 @wp.kernel
@@ -101,18 +100,13 @@ def test_a_missing_or_fractional_thread_count_is_named(args):
         wb.run_kernel(scaled_x, *args)
 
 
-def test_without_a_cuda_compiler_an_exercise_is_still_checked(monkeypatch, capsys):
-    def count_in_balls(points, queries, radius):
-        return ((queries[:, None] - points).square().sum(2) <= radius**2).sum(1)
-
+def test_without_a_cuda_compiler_an_exercise_is_still_checked(monkeypatch, capsys, tmp_path):
     monkeypatch.setattr(wp, "get_cuda_supported_archs", list)
-    check_exercise(count_in_balls)
-    assert re.match("Races and bounds are not checked.*macOS.*\n.*correct", capsys.readouterr().out)
+    run_cell(tmp_path, SOLUTION)
+    assert re.match("Races, bounds and budgets are not checked.*macOS.*: correct", capsys.readouterr().out, re.DOTALL)
 
 
-LESSON = nbformat.read(ROOT / "notebooks/03_ball_query.ipynb", 4)
-(SOLUTION,) = re.findall(r"```python\n(@wp.kernel\ndef count_all.*?)```", "".join(c.source for c in LESSON.cells), re.S)
-SOLUTION += "check_exercise(count_in_balls)"
+SOLUTION = solution("count_in_balls")
 RACE = """@wp.kernel
 def count_all(points: wp.array[wp.vec3], queries: wp.array[wp.vec3], radius: float, counts: wp.array[int]):
     for q in range(queries.shape[0]):
@@ -141,7 +135,7 @@ filled = torch.zeros(1)
 run_kernel(fill, 1, filled)"""
 CELLS = {
     "start": "import torch, warp as wp\nfrom gpulab.workbook import run_kernel, start\n"
-    "from gpulab.workbook.lessons.exercises import check_exercise\nstart()",
+    "from gpulab.workbook.exercises import check_exercise\nstart()",
     "race": RACE,
     "atomic": RACE.replace("counts[q] = counts[q] + 1", "wp.atomic_add(counts, q, 1)"),
     "overrun": SOLUTION.replace("count_all, len(queries)", "count_all, len(points)"),
@@ -185,6 +179,6 @@ def test_a_mistake_gets_a_short_message(shown, cell, message):
 
 
 def test_the_notebook_lives_on(shown):
-    assert shown["atomic"] == shown["solution"] == "count_in_balls: correct on 20 random inputs\n"
+    assert shown["atomic"] == shown["solution"] == "count_in_balls: correct on 24 random inputs\n"
     assert (shown["other kernels"], shown["new function"]) == ("2.0\n", "12.0\n")
     assert shown["typo mended"] == "7.0\n"

@@ -1,13 +1,43 @@
 """The exercises of lesson 3."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import torch
 from scipy.spatial import KDTree
+from scipy.spatial.distance import cdist
 
-from gpulab.workbook.lessons.exercises.exercise import Draw, Exercise, Inputs, KernelExercise, Slips, require
+from gpulab.workbook.lessons.exercises.exercise import (
+    BareKernelExercise,
+    Draw,
+    Exercise,
+    Inputs,
+    KernelExercise,
+    Limit,
+    Slips,
+    require,
+    unwritten,
+)
+from gpulab.workbook.lockstep.counts import Counts
+from gpulab.workbook.lockstep.kernels import run_kernel
 from gpulab.workbook.measure.checks import as_array
+
+
+def padded_indices(draw: Draw, rows: int, cap: int) -> torch.Tensor:
+    """Indices below `rows`, and then -1 for any part of each row, from none of it to all."""
+    padding = torch.arange(cap, device=draw.device) >= draw.whole(0, cap + 1, rows, 1)
+    return draw.whole(0, rows, rows, cap).masked_fill(padding, -1)
+
+
+def count_with_scipy(points: np.ndarray, queries: np.ndarray, radius: float) -> np.ndarray:
+    return KDTree(points).query_ball_point(queries, radius, return_length=True)
+
+
+def counting_slips(points: np.ndarray, queries: np.ndarray, radius: float) -> Slips:
+    yield "A point exactly on the sphere counts: use <=.", count_with_scipy(points, queries, radius - 1e-6)
+    yield "A squared distance is compared with the radius itself.", count_with_scipy(points, queries, radius**0.5)
+    yield "A distance is compared with the square of the radius.", count_with_scipy(points, queries, radius**2)
 
 
 class CountInBalls(KernelExercise):
@@ -22,11 +52,75 @@ class CountInBalls(KernelExercise):
         }
 
     def expected(self, points: np.ndarray, queries: np.ndarray, radius: float) -> np.ndarray:
-        return KDTree(points).query_ball_point(queries, radius, return_length=True)
+        return count_with_scipy(points, queries, radius)
 
     def slips(self, points: np.ndarray, queries: np.ndarray, radius: float) -> Slips:
-        yield "A point exactly on the sphere counts: use <=.", self.expected(points, queries, radius - 1e-6)
-        yield "A squared distance is compared with the radius itself.", self.expected(points, queries, radius**0.5)
+        yield from counting_slips(points, queries, radius)
+
+
+class CountInPipe(BareKernelExercise):
+    name = "count_in_pipe"
+    sizes = (1, 2, 3, 5, 33, 2000)
+
+    def inputs(self, draw: Draw, size: int) -> Inputs:
+        half_length = 2 + size // 8
+
+        def in_the_pipe(count: int) -> torch.Tensor:
+            return torch.cat([draw.whole(-half_length, half_length, count, 1), draw.whole(0, 2, count, 2)], 1).float()
+
+        points = in_the_pipe(size)
+        points = points[points[:, 0].argsort(stable=True)]
+        return {
+            "xs": torch.cat([points[:, 0], points.new_tensor([torch.inf])]),
+            "points": points,
+            "queries": in_the_pipe(min(size + 1, 64)),
+            "radius": draw.choice(2.0, 3.0),
+        }
+
+    def call(self, answer: Any, xs: torch.Tensor, points: torch.Tensor, queries: torch.Tensor, radius: float) -> Any:
+        counts = unwritten(len(queries), like=queries, dtype=torch.int32)
+        run_kernel(answer, len(queries), xs, points, queries, radius, counts)
+        return counts
+
+    def expected(self, xs: np.ndarray, points: np.ndarray, queries: np.ndarray, radius: float) -> np.ndarray:
+        return count_with_scipy(points, queries, radius)
+
+    def slips(self, xs: np.ndarray, points: np.ndarray, queries: np.ndarray, radius: float) -> Slips:
+        yield from counting_slips(points, queries, radius)
+        offsets = points - queries[:, None]
+        inside, along = np.square(offsets).sum(2) <= radius**2, offsets[..., 0]
+        yield "The run starts at the query's own x, and not a radius before it.", (inside & (along >= 0)).sum(1)
+        yield "The run ends too soon: it includes x = center[0] + radius.", (inside & (along < radius)).sum(1)
+        yield "Every point of the run is counted, without a test of its distance.", (abs(along) <= radius).sum(1)
+
+    def budget(self, work: Counts, queries: torch.Tensor, **others: Any) -> Iterator[Limit]:
+        advice = "Jump to the start of the run with wp.lower_bound, and stop at its end."
+        yield Limit("instructions a query", work.instructions / len(queries), advice, at_most=100)
+
+
+class NeighborDistances(KernelExercise):
+    name = "neighbor_distances"
+
+    def inputs(self, draw: Draw, size: int) -> Inputs:
+        return {
+            "points": draw.whole(-4, 5, size + 1, 3).float(),
+            "queries": draw.whole(-4, 5, size, 3).float(),
+            "indices": padded_indices(draw, size, cap=min(size + 1, 16)),
+        }
+
+    def expected(self, points: np.ndarray, queries: np.ndarray, indices: np.ndarray) -> np.ndarray:
+        return np.where(indices >= 0, np.take_along_axis(cdist(queries, points), indices, 1), 0)
+
+    def slips(self, points: np.ndarray, queries: np.ndarray, indices: np.ndarray) -> Slips:
+        right = self.expected(points, queries, indices)
+        unmasked = self.expected(points, queries, indices % len(points))
+        yield "The padding is measured too: `points[-1]` is the last one.", unmasked
+        yield "These are the squares of the distances.", right**2
+        yield "Point 0 is taken for padding: use >= 0.", right * (indices > 0)
+
+    def budget(self, work: Counts, **inputs: Any) -> Iterator[Limit]:
+        advice = "Neighboring lanes should write neighboring slots: launch with the table's shape."
+        yield Limit("sectors for each store request", work.store_sectors / work.store_requests, advice, at_most=5)
 
 
 class CellKeys(Exercise):
@@ -59,12 +153,7 @@ class NeighborhoodMean(Exercise):
     name = "neighborhood_mean"
 
     def inputs(self, draw: Draw, size: int) -> Inputs:
-        cap = min(size + 1, 6)
-        padding = torch.arange(cap, device=draw.device) >= draw.whole(0, cap + 1, size, 1)
-        return {
-            "features": draw.normal(size + 1, 2),
-            "indices": draw.whole(0, size, size, cap).masked_fill(padding, -1),
-        }
+        return {"features": draw.normal(size + 1, 2), "indices": padded_indices(draw, size, cap=min(size + 1, 6))}
 
     def expected(self, features: np.ndarray, indices: np.ndarray) -> np.ndarray:
         rows = [features[row[row >= 0]] for row in indices]
