@@ -1,7 +1,7 @@
 """The lessons' own solutions, run as a reader would: pasted over the exercise's cell."""
 
+import importlib.util
 import re
-import runpy
 
 import nbformat
 import pytest
@@ -28,11 +28,14 @@ def solution(name):
     return code if "check_exercise(" in code else f"{code}\ncheck_exercise({name})\n"
 
 
-def run_cell(folder, source):
+def run_cell(folder, source, from_earlier_cells=None):
     """From a file, since Warp and Triton read a kernel's source."""
     path = folder / f"cell_{len(list(folder.iterdir()))}.py"
     path.write_text(IMPORTS + source)
-    return runpy.run_path(str(path), run_name=f"{folder.name}_{path.stem}")
+    module = importlib.util.module_from_spec(importlib.util.spec_from_file_location(f"{folder.name}_{path.stem}", path))
+    vars(module).update(from_earlier_cells or {})
+    module.__spec__.loader.exec_module(module)
+    return vars(module)
 
 
 def assert_solved(folder, capsys, name):

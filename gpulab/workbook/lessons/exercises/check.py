@@ -45,6 +45,7 @@ def check_exercise(answer: Any) -> None:
             print(f"{name}: not solved yet")
             return
         limits = try_every_size(exercise, answer)
+        passed = exercise.examine(answer, **exercise.inputs(Draw(0, pick_device()), exercise.sizes[-1]))
     except AssertionError as error:
         raise AssertionError(str(error)) from None  # a fresh one, without the checker's frames
     except Exception as error:
@@ -52,7 +53,7 @@ def check_exercise(answer: Any) -> None:
             raise error.with_traceback(from_the_answer_on(error.__traceback__, function)) from None
         print(f"{name}: not solved yet")
         return
-    print(f"{name}: correct on {TRIES * len(exercise.sizes)} random inputs")
+    print(f"{name}: correct on {TRIES * len(exercise.sizes)} random inputs" + (f", and {passed}" if passed else ""))
     if limits:
         note(
             "Within the budget, as counted: "
@@ -113,8 +114,8 @@ def keep_to(limits: Iterable[Limit], name: str) -> None:
 
 
 def written_function(answer: Any) -> Any:
-    """What the reader typed: Warp keeps a kernel's function as `func`, and Triton as `fn`."""
-    return getattr(answer, "func", getattr(answer, "fn", answer))
+    """What was typed. Warp keeps a kernel's function as `func`, and Triton as `fn`, and torch an op's as `_init_fn`."""
+    return next((getattr(answer, name) for name in ("func", "fn", "_init_fn") if hasattr(answer, name)), answer)
 
 
 def is_blank(kernel_function: Any) -> bool:

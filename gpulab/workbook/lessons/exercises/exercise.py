@@ -46,7 +46,7 @@ class Limit(NamedTuple):
 class Exercise:
     """Subclass this, and give the subclass the `name` of the reader's function.
 
-    `call` and `budget` get the inputs by name as tensors. The others get NumPy arrays, floats in float64.
+    `call`, `examine` and `budget` get the inputs as tensors. The others get NumPy arrays, floats in float64.
     """
 
     name: ClassVar[str]
@@ -78,6 +78,10 @@ class Exercise:
     def judge(self, got: Any, *args: Any, **inputs: Any) -> None:
         """Raise AssertionError if `got` is wrong. Replace this where more than one result is right."""
         self.compare(got, self.expected(**inputs))
+
+    def examine(self, answer: Any, *args: Any, **inputs: Any) -> str | None:
+        """Slow tests, which run once, after all results were right. Returns what the answer has passed."""
+        return None
 
     def compare(self, got: Any, expected: Any) -> None:
         if not isinstance(expected, tuple):
