@@ -24,7 +24,7 @@ def draw_potential(probes: torch.Tensor, potential: np.ndarray, atoms: torch.Ten
         axes.scatter(*atoms[near_plane & chosen, :2].cpu().T, s=size, color=color, edgecolor="black", label=label)
     axes.set(aspect=1, xlabel="x (Å)", ylabel="y (Å)")
     axes.grid(visible=False)
-    axes.legend(loc="upper right")
+    axes.legend(loc="upper right", frameon=True)
 
 
 def draw_terms(probes: int = 5, atoms: int = 7) -> None:
