@@ -1,0 +1,88 @@
+import numpy as np
+import pytest
+
+from gpulab.workbook.lessons.figures import thirty_two_threads as figures
+from tests.lessons.answers import assert_slip_is_named, assert_solved, run_cell
+
+pytestmark = pytest.mark.usefixtures("cuda_compiler")
+
+SLIPS = [  # the exercise, a part of its solution, a slip in its place, and words that must name the slip
+    ("drift", "x.shape[0], threads", "wp.min(x.shape[0], threads), threads", "Each thread needs a loop"),
+    ("relax_red", "row % 2", "1 - row % 2", "the black cells"),
+    ("dipole", "thread == 0", "thread >= 0", "only thread 0"),
+    ("rescale_rows", "float(wp.inf)", "float(0.0)", "starts from 0"),
+    ("oscillate", "    v[i] = velocity\n", "", "not written back to v"),
+]
+OVER_BUDGET = [  # the same for kernels that give the right values
+    (
+        "drift",
+        "for i in range(wp.tid(), x.shape[0], threads):",
+        "each = (x.shape[0] + threads - 1) // threads\n"
+        "    for i in range(wp.tid() * each, wp.min((wp.tid() + 1) * each, x.shape[0])):",
+        "sectors per load request: 32. The budget is at most 4",
+    ),
+    (
+        "drift",
+        "for i in range(wp.tid(), x.shape[0], threads):",
+        "for i in range(wp.where(wp.tid() == 0, x.shape[0], 0)):",
+        "for every 32 values: 64. The budget is at most 2",
+    ),
+    (
+        "dipole",
+        "if thread == 0:\n        wp.atomic_add(total, 0, block_sum)",
+        "wp.atomic_add(total, 0, my_sum)",
+        "atomics: 256. The budget is at most 4",
+    ),
+    ("rescale_rows", "range(lane, width, 32):\n        value", "range(width):\n        value", "No lane should walk"),
+    (
+        "oscillate",
+        "position += dt * velocity",
+        "position += dt * velocity\n        x[i] = position\n        v[i] = velocity\n        position = x[i]",
+        "The budget is at most 16",
+    ),
+]
+
+
+@pytest.mark.parametrize("name", [name for name, *_ in SLIPS])
+def test_the_solution_passes(tmp_path, capsys, name):
+    assert_solved(tmp_path, capsys, name)
+
+
+@pytest.mark.parametrize("name, right, wrong, words", SLIPS + OVER_BUDGET)
+def test_a_slip_is_named(tmp_path, name, right, wrong, words):
+    assert_slip_is_named(tmp_path, name, right, wrong, words)
+
+
+def test_a_thread_for_every_cell_leaves_lanes_idle(tmp_path):
+    cell = """
+@wp.kernel
+def every_cell(u: wp.array2d[float]):
+    row, column = wp.tid()
+    if (row + column) % 2 == 0:
+        vertical = u[row - 1, column] + u[(row + 1) % u.shape[0], column]
+        u[row, column] = (vertical + u[row, column - 1] + u[row, (column + 1) % u.shape[1]]) / 4.0
+
+def relax_red(u):
+    run_kernel(every_cell, u.shape, u)
+    return u
+
+check_exercise(relax_red)
+"""
+    with pytest.raises(AssertionError, match="(?s)right values.*active lanes.*for each red cell only"):
+        run_cell(tmp_path, cell)
+
+
+def test_blocks_are_dealt_out_up_to_a_processors_limit():
+    few = figures.Launch("few", threads=2489, block_dim=256, registers=32).warps_by_processor()
+    assert few.tolist() == [8] * 10 + [0] * 122
+    assert np.all(figures.Launch("many", threads=10**6, block_dim=256, registers=64).warps_by_processor() == 32)
+
+
+def test_the_figures_say_when_registers_are_unknown(monkeypatch):
+    captions = []
+    monkeypatch.setattr(figures, "show", captions.append)
+    launches = [figures.Launch("kernel", threads=1000, block_dim=64, registers=None)]
+    figures.show_occupancy(launches, "a protein")
+    figures.show_register_limit(launches)
+    figures.plt.close("all")
+    assert ["registers are unknown" in caption for caption in captions] == [True, True]
