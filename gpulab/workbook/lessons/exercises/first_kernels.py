@@ -1,1 +1,269 @@
 """The exercises of lesson 1."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from scipy import ndimage
+from scipy.spatial.distance import cdist
+
+from gpulab.workbook.lessons.exercises.exercise import (
+    BareKernelExercise,
+    Draw,
+    Inputs,
+    KernelExercise,
+    Limit,
+    Slips,
+    require,
+    unwritten,
+)
+from gpulab.workbook.lockstep.counts import Counts
+from gpulab.workbook.lockstep.kernels import run_kernel
+from gpulab.workbook.measure.checks import as_array
+
+
+class LennardJones(BareKernelExercise):
+    name = "lennard_jones"
+
+    def inputs(self, draw: Draw, size: int) -> Inputs:
+        sigma = draw.choice(2.0, 3.0)
+        return {"distances": sigma * draw.whole(9, 20, size).float() / 8, "sigma": sigma}
+
+    def call(self, answer: Any, distances: torch.Tensor, sigma: float) -> torch.Tensor:
+        energies = unwritten(len(distances), like=distances)
+        run_kernel(answer, len(distances), distances, sigma, energies)
+        return energies
+
+    def expected(self, distances: np.ndarray, sigma: float) -> np.ndarray:
+        return 4 * ((sigma / distances) ** 12 - (sigma / distances) ** 6)
+
+    def slips(self, distances: np.ndarray, sigma: float) -> Slips:
+        right, ratio = self.expected(distances, sigma), sigma / distances
+        yield "The ratio is upside down: it is sigma over the distance.", self.expected(sigma * ratio, sigma)
+        yield "The factor of 4 is missing.", right / 4
+        yield "The 4 multiplies only the first term.", 4 * ratio**12 - ratio**6
+        yield "The two terms are swapped.", -right
+
+
+class SmoothSignal(BareKernelExercise):
+    name = "smooth_signal"
+
+    def inputs(self, draw: Draw, size: int) -> Inputs:
+        return {"signal": draw.whole(1, 10, size).float()}
+
+    def call(self, answer: Any, signal: torch.Tensor) -> torch.Tensor:
+        smoothed = unwritten(len(signal), like=signal)
+        run_kernel(answer, len(signal), signal, smoothed)
+        return smoothed
+
+    def expected(self, signal: np.ndarray) -> np.ndarray:
+        return ndimage.uniform_filter1d(signal, 3, mode="nearest")
+
+    def slips(self, signal: np.ndarray) -> Slips:
+        wrapped = self.expected(signal)
+        wrapped[0] += (signal[-1] - signal[0]) / 3
+        yield "Thread 0 reads signal[-1], which is the last value, as in Python. The left end needs a guard.", wrapped
+        zeros_outside = ndimage.uniform_filter1d(signal, 3, mode="constant")
+        yield "A missing neighbor counts as zero. Use the end's own value in its place.", zeros_outside
+        share_inside = ndimage.uniform_filter1d(np.ones_like(signal), 3, mode="constant")
+        yield "An end is the mean of two values. Count its own value twice.", zeros_outside / share_inside
+
+
+class PlateStep(BareKernelExercise):
+    name = "plate_step"
+    sizes = (1, 2, 3, 4, 9, 37)
+
+    def inputs(self, draw: Draw, size: int) -> Inputs:
+        rows, columns = draw.choice((size, size + 1), (size + 1, size))  # a square would hide swapped axes
+        return {"before": draw.whole(1, 10, rows, columns).float()}
+
+    def call(self, answer: Any, before: torch.Tensor) -> torch.Tensor:
+        after = unwritten(*before.shape, like=before)
+        run_kernel(answer, before.shape, before, after)
+        return after
+
+    def expected(self, before: np.ndarray) -> np.ndarray:
+        return self.filtered_inside(before, np.array([[0, 1, 0], [1, 0, 1], [0, 1, 0]]) / 4)
+
+    def filtered_inside(self, before: np.ndarray, weights: np.ndarray) -> np.ndarray:
+        after = before.copy()
+        after[1:-1, 1:-1] = ndimage.correlate(before, weights)[1:-1, 1:-1]
+        return after
+
+    def judge(self, got: Any, before: np.ndarray) -> None:
+        on_edge = np.ones(before.shape, bool)
+        on_edge[1:-1, 1:-1] = False
+        for i, j in np.argwhere(on_edge & (as_array(got) != before))[:1]:
+            raise AssertionError(f"({i}, {j}) is on the edge, so its thread should copy before[{i}, {j}].")
+        super().judge(got, before=before)
+
+    def slips(self, before: np.ndarray) -> Slips:
+        cross = np.array([[0, 1, 0], [1, 0, 1], [0, 1, 0]])
+        diagonal = np.array([[1, 0, 1], [0, 0, 0], [1, 0, 1]])
+        yield "The sum of the neighbors is not divided by 4.", self.filtered_inside(before, cross)
+        yield (
+            "These are the diagonal neighbors. Change one index at a time.",
+            self.filtered_inside(before, diagonal / 4),
+        )
+
+
+class StarAccelerations(BareKernelExercise):
+    name = "star_accelerations"
+    sizes = (1, 2, 3, 5, 33, 70)
+
+    def inputs(self, draw: Draw, size: int) -> Inputs:
+        sites = draw.random.choice(6**3, size, replace=False)  # no two stars in one place
+        positions = torch.tensor(np.stack(np.unravel_index(sites, (6, 6, 6)), 1), device=draw.device)
+        return {"positions": positions.float(), "masses": draw.whole(1, 10, size).float()}
+
+    def call(self, answer: Any, positions: torch.Tensor, masses: torch.Tensor) -> torch.Tensor:
+        accelerations = unwritten(*positions.shape, like=positions)
+        run_kernel(answer, len(positions), positions, masses, accelerations)
+        return accelerations
+
+    def expected(self, positions: np.ndarray, masses: np.ndarray, power: int = 3) -> np.ndarray:
+        distances = cdist(positions, positions)
+        np.fill_diagonal(distances, np.inf)
+        offsets = positions[None] - positions[:, None]
+        return np.einsum("ij,ijk->ik", masses / distances**power, offsets)
+
+    def slips(self, positions: np.ndarray, masses: np.ndarray) -> Slips:
+        yield (
+            "The stars repel. The vector from i to j is positions[j] - positions[i].",
+            -self.expected(positions, masses),
+        )
+        yield "The distance is squared, and should be cubed.", self.expected(positions, masses, power=2)
+        yield "The squared distance is cubed. Use wp.length.", self.expected(positions, masses, power=6)
+        unit_masses = self.expected(positions, np.ones_like(masses))
+        yield "The masses are left out.", unit_masses
+        yield "It uses the star's own mass. The pull of star j grows with masses[j].", masses[:, None] * unit_masses
+
+    def judge(self, got: Any, positions: np.ndarray, masses: np.ndarray) -> None:
+        causes = "Either a star pulls on itself, which is 0 / 0, or the thread never stores its sum with `=`."
+        require(not np.isnan(as_array(got)).any(), f"an acceleration is NaN. {causes}")
+        super().judge(got, positions=positions, masses=masses)
+
+
+class ChainForces(BareKernelExercise):
+    name = "chain_forces"
+
+    def inputs(self, draw: Draw, size: int) -> Inputs:
+        return {"tensions": draw.whole(1, 10, size).float()}
+
+    def call(self, answer: Any, tensions: torch.Tensor) -> torch.Tensor:
+        forces = tensions.new_zeros(len(tensions) + 1)
+        run_kernel(answer, len(forces), tensions, forces)
+        return forces
+
+    def expected(self, tensions: np.ndarray) -> np.ndarray:
+        return np.diff(tensions, prepend=0, append=0)
+
+    def slips(self, tensions: np.ndarray) -> Slips:
+        yield "The signs are swapped: the spring on a bead's right pulls it to the right.", -self.expected(tensions)
+        wrapped = np.diff(tensions, prepend=tensions[-1], append=0)
+        yield "Bead 0 has no spring on its left, and tensions[-1] is the last spring.", wrapped
+
+    def budget(self, work: Counts, tensions: torch.Tensor) -> Iterator[Limit]:
+        advice = "`+=` and `-=` on an array are atomics. Sum in a variable, and store it once."
+        yield Limit("atomics", work.atomics, advice, at_most=0)
+
+
+class DepositCharge(BareKernelExercise):
+    name = "deposit_charge"
+    nodes = 5
+
+    def inputs(self, draw: Draw, size: int) -> Inputs:
+        positions = draw.whole(0, 4 * (self.nodes - 1), size).float() / 4
+        return {"positions": positions, "charges": draw.whole(1, 9, size).float()}
+
+    def call(self, answer: Any, positions: torch.Tensor, charges: torch.Tensor) -> torch.Tensor:
+        grid = positions.new_zeros(self.nodes)
+        run_kernel(answer, len(positions), positions, charges, grid)
+        return grid
+
+    def expected(self, positions: np.ndarray, charges: np.ndarray) -> np.ndarray:
+        distances = np.abs(np.arange(self.nodes)[:, None] - positions)
+        return np.maximum(1 - distances, 0) @ charges
+
+    def slips(self, positions: np.ndarray, charges: np.ndarray) -> Slips:
+        left = np.floor(positions)
+        mirrored = left + 1 - (positions - left)
+        yield "The two shares are swapped: the nearer node gets the larger one.", self.expected(mirrored, charges)
+        yield "The whole charge goes to the node on the left.", self.expected(left, charges)
+        yield "The shares are not multiplied by the charge.", self.expected(positions, np.ones_like(charges))
+
+
+class ListEscaping(KernelExercise):
+    name = "list_escaping"
+
+    def inputs(self, draw: Draw, size: int) -> Inputs:
+        velocities = draw.whole(-3, 4, size, 3).float()
+        if size > 3:
+            velocities[2] = velocities.new_tensor([2, -2, 1])  # exactly at the limit
+        return {"velocities": velocities, "limit": 3.0}
+
+    def expected(self, velocities: np.ndarray, limit: float) -> tuple[np.ndarray, np.ndarray]:
+        escaping = np.flatnonzero(np.linalg.norm(velocities, axis=1) > limit)
+        return np.pad(escaping, (0, len(velocities) - len(escaping)), constant_values=-1), np.array([len(escaping)])
+
+    def compare(self, got: Any, expected: Any) -> None:
+        """The list may be in any order."""
+        require(isinstance(got, tuple) and len(got) == 2, "it should return two tensors, `indices` and `count`")
+        indices, count = (as_array(part).copy() for part in got)
+        require(count.shape == (1,), f"`count` has the shape {count.shape}, expected (1,)")
+        require(count == expected[1], f"`count` is {count[0]}, expected {expected[1][0]}")
+        require(indices.shape == expected[0].shape, f"`indices` has the shape {indices.shape}")
+        listed, rest = np.split(indices, expected[1])
+        right = np.array_equal(np.sort(listed), expected[0][: len(listed)])
+        require(right, f"the first {len(listed)} places of `indices` do not hold the escaping particles")
+        require((rest == -1).all(), "the unused places of `indices` should hold -1. Make it with torch.full")
+
+    def slips(self, velocities: np.ndarray, limit: float) -> Slips:
+        yield "A particle exactly at the limit stays: use >.", self.expected(velocities, limit - 1e-6)
+        yield "A squared speed is compared with the limit itself.", self.expected(velocities, limit**0.5)
+
+
+class PhotonSources(KernelExercise):
+    name = "photon_sources"
+    torch_ops = ("cumsum", "sub")
+
+    def inputs(self, draw: Draw, size: int) -> Inputs:
+        counts = draw.whole(0, 4, size).int()
+        counts[0] += 1  # an empty list would make a poor example of a failure
+        return {"counts": counts, "total": int(counts.sum())}
+
+    def expected(self, counts: np.ndarray, total: int) -> np.ndarray:
+        return np.repeat(np.arange(len(counts)), counts)
+
+    def slips(self, counts: np.ndarray, total: int) -> Slips:
+        starts = np.repeat(np.cumsum(counts) - counts, counts)
+        yield "It writes the loop's counter, and should write the atom's number.", np.arange(total) - starts
+        yield "It writes the atom's count, and should write the atom's number.", np.repeat(counts, counts)
+
+    def budget(self, work: Counts, counts: torch.Tensor, total: int) -> Iterator[Limit]:
+        advice = "A GPU hands out an atomic's places in no set order. Take them from the scan."
+        yield Limit("atomics", work.atomics, advice, at_most=0)
+
+
+class ScanStep(BareKernelExercise):
+    name = "scan_step"
+    sizes = (2, 3, 5, 33, 300)
+
+    def inputs(self, draw: Draw, size: int) -> Inputs:
+        return {"values": draw.whole(1, 10, size).int(), "distance": 2 ** int(draw.whole(0, (size - 1).bit_length()))}
+
+    def call(self, answer: Any, values: torch.Tensor, distance: int) -> torch.Tensor:
+        sums = unwritten(len(values), like=values)
+        run_kernel(answer, len(values), values, distance, sums)
+        return sums
+
+    def expected(self, values: np.ndarray, distance: int) -> np.ndarray:
+        return values + np.pad(values[:-distance], (distance, 0))
+
+    def slips(self, values: np.ndarray, distance: int) -> Slips:
+        yield "The first threads use a negative index, which counts from the end.", values + np.roll(values, distance)
+        late = self.expected(values, distance)
+        late[distance] = values[distance]
+        yield "Thread number `distance` has a partner too, at place 0: use >=.", late
+        yield "The partner is on the left, at i - distance.", self.expected(values[::-1], distance)[::-1]
