@@ -216,17 +216,17 @@ class ListEscaping(KernelExercise):
         require(indices.shape == expected[0].shape, f"`indices` has the shape {indices.shape}")
         listed, rest = np.split(indices, expected[1])
         right = np.array_equal(np.sort(listed), expected[0][: len(listed)])
-        require(right, f"the first {len(listed)} places of `indices` do not hold the escaping particles")
+        require(right, "`indices` should begin with the escaping molecules. Write at the place that the atomic returns")
         require((rest == -1).all(), "the unused places of `indices` should hold -1. Make it with torch.full")
 
     def slips(self, velocities: np.ndarray, limit: float) -> Slips:
-        yield "A particle exactly at the limit stays: use >.", self.expected(velocities, limit - 1e-6)
+        yield "A molecule exactly at the limit stays: use >.", self.expected(velocities, limit - 1e-6)
         yield "A squared speed is compared with the limit itself.", self.expected(velocities, limit**0.5)
 
 
 class PhotonSources(KernelExercise):
     name = "photon_sources"
-    torch_ops = ("cumsum", "sub")
+    torch_ops = ("cumsum", "sub", "cat")
 
     def inputs(self, draw: Draw, size: int) -> Inputs:
         counts = draw.whole(0, 4, size).int()
