@@ -175,7 +175,7 @@ def draw_chain(beads: int = 5) -> None:
 def draw_scan(counts: Sequence[int]) -> None:
     """Thread i has counts[i] results to write."""
     starts = np.cumsum(counts) - counts
-    writers = np.repeat(np.arange(len(counts)), counts)
+    writers = np.repeat(np.arange(len(counts)), counts).tolist()
     axes = canvas((-4, max(len(counts), len(writers))), (-0.9, 3.5))
     array_row(axes, 3.1, "counts", counts)
     array_row(axes, 2.2, "starts", starts)
