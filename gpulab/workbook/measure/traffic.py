@@ -89,6 +89,8 @@ class Traffic(TorchDispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if op.namespace == "prim":  # a fake tensor is asked for its device
+            return op(*args, **kwargs)
         with self:  # in inference mode, an op such as `reshape` arrives whole, and only its parts tell what it does
             result = op.decompose(*args, **kwargs)
         if result is NotImplemented:
