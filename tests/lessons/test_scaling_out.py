@@ -3,7 +3,10 @@ import pytest
 from tests.lessons.answers import assert_slip_is_named, assert_solved
 
 SLIPS = [  # the exercise, a part of its solution, a slip in its place, and words that must name the slip
-    ("halo_depths", "source, destination =", "destination, source =", "wrong way")
+    ("halo_depths", "source, destination =", "destination, source =", "wrong way"),
+    ("halo_depths", "depth + 1", "depth", "one hop early"),
+    ("halo_depths", "depth + 1", "depth + 2", "too far"),
+    ("halo_depths", "arriving & is_new", "arriving", "must keep it"),
 ]
 
 

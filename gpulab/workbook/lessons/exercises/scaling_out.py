@@ -7,6 +7,15 @@ from scipy.sparse.csgraph import dijkstra
 from gpulab.workbook.lessons.exercises.exercise import Draw, Exercise, Inputs, Slips
 
 
+def overwritten(edge_index: np.ndarray, owned: np.ndarray, depth: int) -> np.ndarray:
+    """The depths if every hop marks all that it reaches, new or not."""
+    source, destination = edge_index
+    depths = np.where(owned, 0, -1)
+    for hop in range(1, depth + 1):
+        depths[source[depths[destination] >= 0]] = hop
+    return depths
+
+
 class HaloDepths(Exercise):
     name = "halo_depths"
     sizes = (2, 3, 5, 8, 30, 60)
@@ -25,3 +34,5 @@ class HaloDepths(Exercise):
     def slips(self, edge_index: np.ndarray, owned: np.ndarray, depth: int) -> Slips:
         yield "It follows the edges the wrong way.", self.expected(edge_index[::-1], owned, depth)
         yield "It stops one hop early.", self.expected(edge_index, owned, depth - 1)
+        yield "It goes one hop too far.", self.expected(edge_index, owned, depth + 1)
+        yield "A node that already has a depth must keep it.", overwritten(edge_index, owned, depth)
