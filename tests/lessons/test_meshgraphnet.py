@@ -2,8 +2,38 @@ import pytest
 
 from tests.lessons.answers import assert_slip_is_named, assert_solved
 
+SUM = "return total.index_add_(0, destination, e)"
+ATOMIC = "wp.atomic_add(total, node, column, e[edge, column])"
+RUNNING_SUM = """running = float(0)
+    for edge in range(starts[node], starts[node + 1]):
+        running += e[edge, column]
+    total[node, column] = running"""
+
+LOOP = """for edge in range(len(e)):
+        total.index_add_(0, destination[edge : edge + 1], e[edge : edge + 1])
+    return total"""
+LOOP_WITH_ITEM = """for edge in range(len(e)):
+        total[destination[edge].item()] += e[edge]
+    return total"""
+THREAD_PER_ROW = """if column == 0:
+        for other in range(e.shape[1]):
+            wp.atomic_add(total, node, other, e[edge, other])"""
+SUM_IN_MEMORY = """total[node, column] = 0.0
+    for edge in range(starts[node], starts[node + 1]):
+        total[node, column] += e[edge, column]"""
+
 SLIPS = [  # the exercise, a part of its solution, a slip in its place, and words that must name the slip
     ("sum_by_destination", "index_add_", "index_copy_", "only the last counts"),
+    ("sum_by_destination", SUM, LOOP, "Python loop"),
+    ("sum_by_destination", SUM, LOOP_WITH_ITEM, "makes the host wait"),
+    ("scatter_edges", ATOMIC, "total[node, column] = total[node, column] + e[edge, column]", "race"),
+    ("scatter_edges", "destination[edge]", "edge", "its own number"),
+    ("scatter_edges", ATOMIC, THREAD_PER_ROW, "Counted load sectors"),
+    ("sum_sorted_edges", RUNNING_SUM, SUM_IN_MEMORY, "Counted atomics"),
+    ("sum_sorted_edges", "    total[node, column] = running", "        total[node, column] = running", "no edges"),
+    ("sum_sorted_edges", "column] = running", "column] += running", "not cleared"),
+    ("sum_sorted_edges", "starts[node + 1]", "starts[node + 1] - 1", "leaves out the last edge"),
+    ("first_node_layer", "(wind @ for_wind.T)[batch]", "(wind[batch, None] * for_wind).sum(2)", "checker counts"),
     ("first_node_layer", "(wind @ for_wind.T)[batch]", "wind[batch] @ for_wind.T", "gathers, then multiplies"),
     ("relative_step_time", "speed_ups.get(group, 1)", "max(speed_ups.values())", "its own group"),
 ]

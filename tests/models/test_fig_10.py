@@ -1,5 +1,6 @@
 """The published bars use the published modules, and a handicapped DGL is marked wherever it is shown."""
 
+import matplotlib.pyplot as plt
 import nbformat
 import pytest
 import torch
@@ -12,6 +13,8 @@ from gpulab.models import message_passing
 from gpulab.workbook import load_results
 from gpulab.workbook.data.flow import cylinder_flow
 from gpulab.workbook.data.geometry import cylinder_mesh
+from gpulab.workbook.lessons.figures import meshgraphnet as figures
+from gpulab.workbook.measure.timing import Measurement, Timings
 from tests.helpers import ROOT, run_python
 
 
@@ -62,13 +65,31 @@ import matplotlib.pyplot as plt
 from gpulab import workbook as wb
 from gpulab.benchmarks import meshgraphnet
 from gpulab.workbook.data.flow import cylinder_flow
+from gpulab.workbook.lessons.figures import meshgraphnet as figures
 
 meshgraphnet.dgl_lacks_torchs_allocator = lambda device: True
-device, half, measured, FULL_SIZE = "cpu", False, "", False
+device, on_gpu, measured, FULL_SIZE = "cpu", False, "", False
 cylinder_mesh = lambda nodes: meshgraphnet.cylinder_mesh(50)
 {cells[first]}
 {cells[first + 1]}
 assert BARS == meshgraphnet.BARS
-print(panels["L"].get_legend().get_texts()[0].get_text(), panels["T"].get_ylabel())
+axes = plt.gcf().axes[0]
+print([text.get_text() for text in axes.get_legend().get_texts()], axes.get_ylabel())
+print("Caption:", plt.gcf().get_supxlabel())
 """
-    assert run_python(code, MPLBACKEND="agg", OMP_NUM_THREADS="1").count("DGL (no torch allocator) + nn.LayerNorm") == 2
+    drawn, caption = " ".join(run_python(code, MPLBACKEND="agg", OMP_NUM_THREADS="1").split()).split("Caption:")
+    assert drawn.count("DGL (no torch allocator) + nn.LayerNorm") == 2
+    assert "Transformer Engine" not in drawn and caption.count("not available") == 1
+    assert all(name in caption for name, (_, kernel) in meshgraphnet.BARS.items() if kernel)
+
+
+def test_a_back_end_keeps_its_color_whichever_others_ran():
+    def colors(names):
+        figures.plot_fig_10(Timings([Measurement(name, "1", 1, [1.0], peak_bytes=1) for name in names], "a GPU"))
+        times, _, memory = plt.gcf().axes
+        plt.close()
+        return [{bars.get_label(): bars[0].get_facecolor() for bars in axes.containers} for axes in (times, memory)]
+
+    every_bar, in_memory = colors(meshgraphnet.BARS)
+    assert every_bar == in_memory and len(set(every_bar.values())) == len(meshgraphnet.BARS)
+    assert colors(["fused + nn.LayerNorm", "PyG + nn.LayerNorm"])[0].items() < every_bar.items()
