@@ -16,6 +16,7 @@ from gpulab.workbook.measure.timing import Timings
 from gpulab.workbook.show.plots import COLORS, plot_relative, show
 
 GREY = "#BBBBBB"
+FEW_POINTS = 2000  # with fewer, the ladder shows little gain
 WARP = 32  # threads
 BOX = 16  # points in one of the tree's smallest boxes
 
@@ -41,6 +42,11 @@ def draw_problem(points: torch.Tensor, queries: torch.Tensor, radius: float) -> 
         f"{len(points):,} points of the surface, colored by height, and {len(some_queries)} of the "
         f"{len(queries):,} queries (crosses). The radius is {radius:.2g}."
     )
+    if len(cloud) < FEW_POINTS:
+        note(
+            f"This file has only {len(cloud):,} points. Every check below still holds, but there is less "
+            "work to save, and brute force may win. The default surface shows the gains."
+        )
 
 
 def draw_memory_wall(wall: Timings, full_size: int) -> None:
