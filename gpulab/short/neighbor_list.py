@@ -60,21 +60,25 @@ def bin_key(system: wp.int64, position: wp.vec3d, cutoff: wp.float64, step: wp.v
 
 @wp.kernel(enable_backward=False)
 def key_atoms(atoms: Atoms, keys: wp.array[wp.int64]) -> None:
-    """A thread for each atom: find its bin."""
     i = wp.tid()
     keys[i] = bin_key(atoms.batch[i], atoms.wrapped[i], atoms.cutoff, wp.vec3i())
 
 
 @wp.func
+def nth_image(number: int, sides: wp.vec3i) -> wp.vec3i:
+    return wp.vec3i(number // (sides[1] * sides[2]), number // sides[2] % sides[1], number % sides[2])
+
+
+@wp.func
 def visit_neighbors(atoms: Atoms, i: int, out: Pairs, writing: bool) -> int:
     """Count an atom's pairs, and store them in `out` if `writing`."""
-    first, last, found = atoms.first_image[i], atoms.last_image[i], wp.int32(0)
-    sides = last - first + wp.vec3i(1)
+    found = wp.int32(0)
+    first = atoms.first_image[i]
+    sides = atoms.last_image[i] - first + wp.vec3i(1)
     for number in range(sides[0] * sides[1] * sides[2]):
-        image = first + wp.vec3i(number // (sides[1] * sides[2]), number // sides[2] % sides[1], number % sides[2])
+        image = first + nth_image(number, sides)
         offset = wp.vec3d(image) * atoms.cells[atoms.batch[i]]
-        # The 27 bins are 9 columns of 3. A column's keys are consecutive, so its atoms are too.
-        for column in range(9):
+        for column in range(9):  # 9 columns of 3 bins. A column's keys are consecutive, so its atoms are too.
             step = wp.vec3i(column // 3 - 1, column % 3 - 1, -1)
             first_key = bin_key(atoms.batch[i], atoms.wrapped[i] - offset, atoms.cutoff, step)
             slot = wp.lower_bound(atoms.keys, first_key)
@@ -103,8 +107,7 @@ def write_pairs(atoms: Atoms, out: Pairs) -> None:
     visit_neighbors(atoms, int(atoms.order[wp.tid()]), out, True)
 
 
-# Wrappers are kept, because dropping one unregisters its stream from Warp.
-warp_stream = functools.cache(wp.stream_from_torch)
+warp_stream = functools.cache(wp.stream_from_torch)  # kept, because dropping one unregisters its stream from Warp
 
 
 def launch(kernel: wp.Kernel, threads: int, device: torch.device, *inputs: object) -> None:

@@ -1,9 +1,26 @@
 """The exercises of lesson 4."""
 
+from collections.abc import Iterator
+from typing import Any
+
 import numpy as np
 import torch
+from scipy.spatial.distance import cdist
 
-from gpulab.workbook.lessons.exercises.exercise import Draw, Exercise, Inputs, Slips
+from gpulab.workbook.lessons.exercises.exercise import (
+    BareKernelExercise,
+    Draw,
+    Exercise,
+    Inputs,
+    KernelExercise,
+    Limit,
+    Slips,
+    require,
+    unwritten,
+)
+from gpulab.workbook.lockstep.counts import Counts
+from gpulab.workbook.lockstep.kernels import run_kernel
+from gpulab.workbook.measure.checks import as_array
 
 
 class ImagesNeeded(Exercise):
@@ -66,3 +83,120 @@ class SpringForces(Exercise):
         once[edge_index[0]] += vectors
         once[edge_index[1]] -= vectors
         yield "`forces[i] += ...` adds only once for an atom that appears twice.", once
+
+
+class AppendHalfList(BareKernelExercise):
+    name = "append_half_list"
+    sizes = (1, 2, 3, 5, 12, 40)
+
+    def inputs(self, draw: Draw, size: int) -> Inputs:
+        side = 3 if size < 40 else 5  # whole numbers put pairs exactly at the cutoff
+        capacity = 3 if size == 12 else size * size  # at one size, the pairs do not fit
+        return {
+            "positions": draw.whole(0, side, size, 3).float(),
+            "cutoff": draw.choice(2.0, 3.0),
+            "capacity": capacity,
+        }
+
+    def call(self, answer: Any, positions: torch.Tensor, cutoff: float, capacity: int) -> tuple[int, torch.Tensor]:
+        total = positions.new_zeros(1, dtype=torch.int32)
+        pairs = unwritten(capacity, 2, like=total)
+        run_kernel(answer, len(positions), positions, cutoff, total, pairs)
+        rows = sorted(pairs[: int(total)].tolist())
+        return int(total), total.new_tensor(rows).view(-1, 2)
+
+    def expected(self, positions: np.ndarray, cutoff: float, capacity: int) -> tuple[int, np.ndarray]:
+        return total_and_pairs(np.triu(cdist(positions, positions) < cutoff, 1))
+
+    def judge(self, got: Any, positions: np.ndarray, cutoff: float, capacity: int) -> None:
+        """Of a list that does not fit, any part will do."""
+        total, pairs = self.expected(positions, cutoff, capacity)
+        require(got[0] == total, f"total[0] is {got[0]}, and there are {total} pairs")
+        written = list(map(tuple, as_array(got[1]).tolist()))
+        strangers = set(written) - set(map(tuple, pairs.tolist()))
+        require(not strangers, f"it lists {min(strangers, default=None)}, which is no pair of the half list")
+        require(len(set(written)) == len(written), "it lists a pair twice")
+
+    def slips(self, positions: np.ndarray, cutoff: float, capacity: int) -> Slips:
+        distances = cdist(positions, positions)
+        close = distances < cutoff
+        yield "It pairs an atom with itself.", total_and_pairs(np.triu(close))
+        yield "It lists each pair in both directions.", total_and_pairs(np.triu(close, 1) | np.tril(close, -1))
+        yield "It keeps j < i, and not i < j.", total_and_pairs(np.tril(close, -1))
+        yield "A pair exactly at the cutoff does not count.", total_and_pairs(np.triu(distances <= cutoff, 1))
+
+    def budget(self, work: Counts, positions: torch.Tensor, cutoff: float, capacity: int) -> Iterator[Limit]:
+        advice = "Count the atom's pairs first, and reserve all their slots with one atomic."
+        yield Limit("atomics per atom", work.atomics / len(positions), advice, at_most=1)
+
+
+def total_and_pairs(chosen: np.ndarray) -> tuple[int, np.ndarray]:
+    return int(chosen.sum()), np.argwhere(chosen)
+
+
+class PairOwners(KernelExercise):
+    name = "pair_owners"
+    sizes = (1, 2, 3, 5, 100)
+
+    def inputs(self, draw: Draw, size: int) -> Inputs:
+        counts = draw.whole(0, 4 if size < 100 else 40, size)
+        return {"ends": counts.cumsum(0).int(), "total": int(counts.sum())}
+
+    def expected(self, ends: np.ndarray, total: int) -> np.ndarray:
+        return np.repeat(np.arange(len(ends)), np.diff(ends, prepend=0))
+
+    def slips(self, ends: np.ndarray, total: int) -> Slips:
+        too_early = np.searchsorted(ends, np.arange(total))
+        yield "Slot `ends[i]` is no longer atom i's: look for the first end that is above the slot.", too_early
+        yield "It returns the atom before the owner.", self.expected(ends, total) - 1
+
+    def budget(self, work: Counts, ends: torch.Tensor, total: int) -> Iterator[Limit]:
+        advice = "With a thread for each atom, the lanes of a warp write far apart. Give each slot a thread."
+        yield Limit("sectors per store request", work.store_sectors / max(work.store_requests, 1), advice, at_most=4)
+
+
+class SoftSphereForces(BareKernelExercise):
+    name = "soft_sphere_forces"
+    sizes = (2, 3, 5, 30)
+
+    def inputs(self, draw: Draw, size: int) -> Inputs:
+        sites = draw.random.choice(4**3, size, replace=False)  # no two atoms share a place
+        positions = np.transpose(np.unravel_index(sites, (4, 4, 4)))
+        return {
+            "positions": torch.tensor(positions, dtype=torch.float32, device=draw.device).contiguous(),
+            "pairs": torch.combinations(torch.arange(size, dtype=torch.int32, device=draw.device)),
+            "cutoff": 6.0 if size == 2 else draw.choice(2.5, 4.0),
+        }
+
+    def call(self, answer: Any, positions: torch.Tensor, pairs: torch.Tensor, cutoff: float) -> torch.Tensor:
+        forces = torch.zeros_like(positions)
+        run_kernel(answer, len(pairs), positions, pairs, cutoff, forces)
+        return forces
+
+    def expected(self, positions: np.ndarray, pairs: np.ndarray, cutoff: float) -> np.ndarray:
+        x = torch.tensor(positions, requires_grad=True)
+        distances = (x[pairs[:, 1]] - x[pairs[:, 0]]).norm(dim=1)
+        energy = 5 * (1 - distances / cutoff).clamp(min=0).square().sum()
+        return -torch.autograd.grad(energy, x)[0].numpy()
+
+    def slips(self, positions: np.ndarray, pairs: np.ndarray, cutoff: float) -> Slips:
+        right = self.expected(positions, pairs, cutoff)
+        yield "That is the gradient. The force is its negative.", -right
+        yield "By the chain rule, the slope of U has a factor 1 / cutoff.", cutoff * right
+        yield "The square brings down a factor of 2, and a half list needs no factor of a half.", right / 2
+
+        vectors = positions[pairs[:, 1]] - positions[pairs[:, 0]]
+        distances = np.linalg.norm(vectors, axis=1, keepdims=True)
+        everywhere = 10 / cutoff * (1 - distances / cutoff) * vectors / distances
+        pushes = everywhere * (distances < cutoff)
+
+        def summed(on_i: np.ndarray, on_j: np.ndarray) -> np.ndarray:
+            forces = np.zeros_like(positions)
+            np.add.at(forces, pairs.T, np.stack([on_i, on_j]))
+            return forces
+
+        yield "The gradient of d is the vector divided by d.", summed(-pushes * distances, pushes * distances)
+        yield "A pair beyond the cutoff has no force.", summed(-everywhere, everywhere)
+        yield "Each pair pushes on i as well as on j.", summed(0 * pushes, pushes)
+        yield "Each pair pushes on j as well as on i.", summed(-pushes, 0 * pushes)
+        yield "The two atoms of a pair are pushed in opposite directions.", summed(pushes, pushes)
