@@ -21,7 +21,8 @@ def draw_potential(probes: torch.Tensor, potential: np.ndarray, atoms: torch.Ten
     figure.colorbar(field, label="potential (V)")
     near_plane = atoms[:, 2].abs() < 1
     for label, chosen, color, size in ("oxygen", charges < 0, "black", 28), ("hydrogen", charges > 0, "white", 14):
-        axes.scatter(*atoms[near_plane & chosen, :2].cpu().T, s=size, color=color, edgecolor="black", label=label)
+        drawn = atoms[near_plane & chosen].cpu()
+        axes.scatter(drawn[:, 0], drawn[:, 1], s=size, color=color, edgecolor="black", label=label)
     axes.set(aspect=1, xlabel="x (Å)", ylabel="y (Å)")
     axes.grid(visible=False)
     axes.legend(loc="upper right", frameon=True)
