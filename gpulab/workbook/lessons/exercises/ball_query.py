@@ -90,7 +90,7 @@ class CountInPipe(BareKernelExercise):
         offsets = points - queries[:, None]
         inside, along = np.square(offsets).sum(2) <= radius**2, offsets[..., 0]
         yield "The run starts at the query's own x, and not a radius before it.", (inside & (along >= 0)).sum(1)
-        yield "The run ends too soon: it includes x = center[0] + radius.", (inside & (along < radius)).sum(1)
+        yield "The run ends too soon: it must include x = center[0] + radius.", (inside & (along < radius)).sum(1)
         yield "Every point of the run is counted, without a test of its distance.", (abs(along) <= radius).sum(1)
 
     def budget(self, work: Counts, queries: torch.Tensor, **others: Any) -> Iterator[Limit]:

@@ -170,9 +170,10 @@ def draw_truncation(
         note("No ball holds more points than a row, so nothing is truncated. Widen the radius to see the bias.")
         return
     shifts = {name: cloud[as_array(kept[name])[overfull], 0].mean(1) - centers[overfull, 0] for name in kept}
-    # Of the fullest balls, show the one in which the first rule's shift is the median.
-    fullest = sizes[overfull].argsort()[-100:]
-    shown = overfull[fullest[next(iter(shifts.values()))[fullest].argsort()[len(fullest) // 2]]]
+    # Of the queries closest to the surface, show the one whose shift under the first rule is the median.
+    closest = tree.query(centers[overfull])[0].argsort()[:100]
+    first_shifts = next(iter(shifts.values()))[closest]
+    shown = overfull[closest[first_shifts.argsort()[len(closest) // 2]]]
     offsets = (cloud - centers[shown]) / radius
     inside = offsets[tree.query_ball_point(centers[shown], radius)]
     view = [0, 1 + int(inside[:, 1:].std(0).argmax())]
