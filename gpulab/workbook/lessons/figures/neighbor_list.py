@@ -169,7 +169,7 @@ def draw_search_times(timings: Timings, xlabel: str) -> None:
         axes.fill_between(sizes, low, high, color=color, alpha=0.15, linewidth=0)
     axes.set(xlabel=xlabel, ylabel="milliseconds")
     log_axes(axes)
-    axes.legend()
+    axes.legend(loc="upper left")
 
 
 def draw_drift(drifts: Mapping[str, torch.Tensor]) -> None:
