@@ -55,3 +55,10 @@ def test_a_mesh_that_is_flat_or_one_cell_thick_is_drawn_in_its_plane(cases, monk
     grid.save("thin.vtu")
     axes = run_lesson(monkeypatch, MESH="thin.vtu", FIELD="p", STEPS=5)[0]["figure"].axes[0]
     assert (axes.name, axes.get_xlabel(), axes.get_ylabel()) == ("rectilinear", "x", "z")
+
+
+def test_a_coarse_mesh_is_in_view_whole(cases, monkeypatch):
+    write_case("coarse.vtu", 0, nodes=12)
+    names, said = run_lesson(monkeypatch, MESH="coarse.vtu", STEPS=5)
+    assert names["mesh"].points.abs().max() <= names["figure"].axes[0].get_xlim()[1]
+    assert "12 nodes" in said[-1]

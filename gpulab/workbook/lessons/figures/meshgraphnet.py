@@ -15,6 +15,7 @@ from gpulab.workbook.show.colors import PROFILE_GROUPS
 from gpulab.workbook.show.plots import NEUTRAL, plot_bars
 
 REACH = 3.4  # radii of the cylinder that the pressure is drawn out to
+FEWEST_NODES = 30  # in view, so a coarse mesh is drawn farther out
 PUBLISHED = {"baseline": 1, 'Transformer\nEngine: "about\na third less"': 2 / 3, 'PyG:\n"almost\nhalved"': 0.55}
 
 
@@ -22,7 +23,8 @@ def plot_pressure(mesh: Mesh, truth: torch.Tensor, prediction: torch.Tensor) -> 
     """Draw the pressure around the unit cylinder. Returns what the caption must say about the view."""
     points = mesh.points.numpy()
     edges = list(points[mesh.edge_index.T.numpy()])
-    reach = np.clip(np.abs(points).max(), 1, REACH)
+    nearest = np.sort(np.abs(points).max(1))[:FEWEST_NODES]
+    reach = max(REACH, nearest[-1])
     fields = {"truth": truth, "prediction": prediction, "error": prediction - truth}
     figure, panels = plt.subplots(1, 3, figsize=(11, 3.4), sharey=True)
     for axes, (name, values) in zip(panels, fields.items(), strict=True):
