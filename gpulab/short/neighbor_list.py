@@ -73,8 +73,8 @@ def nth_image(number: int, sides: wp.vec3i) -> wp.vec3i:
 def visit_neighbors(atoms: Atoms, i: int, out: Pairs, writing: bool) -> int:
     """Count an atom's pairs, and store them in `out` if `writing`."""
     found = wp.int32(0)
-    first = atoms.first_image[i]
-    sides = atoms.last_image[i] - first + wp.vec3i(1)
+    first, last = atoms.first_image[i], atoms.last_image[i]
+    sides = last - first + wp.vec3i(1)
     for number in range(sides[0] * sides[1] * sides[2]):
         image = first + nth_image(number, sides)
         offset = wp.vec3d(image) * atoms.cells[atoms.batch[i]]
