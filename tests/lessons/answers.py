@@ -24,8 +24,7 @@ wp.set_module_options({"enable_backward": False})
 
 
 def solution(name):
-    code = re.search(r"<summary>Solution</summary>.*?```python\n(.*?)```", FOLDED[name], re.DOTALL)[1]
-    return code if "check_exercise(" in code else f"{code}\ncheck_exercise({name})\n"
+    return re.search(r"<summary>Solution</summary>.*?```python\n(.*?)```", FOLDED[name], re.DOTALL)[1]
 
 
 def run_cell(folder, source, from_earlier_cells=None):

@@ -8,8 +8,21 @@ import sys
 import nbformat
 import pytest
 
+from gpulab.workbook.lessons.exercises.exercise import EXERCISES, KernelExercise
 from tests.helpers import ROOT
-from tests.lessons.answers import LESSONS
+from tests.lessons.answers import FOLDED, LESSONS, solution
+
+
+def test_every_checker_has_its_exercise_and_enough_ask_for_a_kernel():
+    assert EXERCISES.keys() == FOLDED.keys()
+    assert sum(isinstance(exercise, KernelExercise) for exercise in EXERCISES.values()) >= 16
+
+
+@pytest.mark.parametrize("name", FOLDED)
+def test_an_exercise_has_a_hint_and_a_tested_solution_that_runs_its_check(name):
+    assert "<summary>Hint</summary>" in FOLDED[name] and solution(name).endswith(f"check_exercise({name})\n")
+    lesson = type(EXERCISES[name]).__module__.rpartition(".")[2]
+    assert f'"{name}"' in (ROOT / f"tests/lessons/test_{lesson}.py").read_text()
 
 
 @pytest.mark.parametrize("path", LESSONS, ids=lambda path: path.stem)
@@ -27,7 +40,7 @@ def test_lessons_are_stored_with_outputs(path):
 def test_nbval_fails_on_a_wrong_answer(tmp_path):
     """The first cells of lesson 3, with a bug in one of them and a changed verdict in another."""
     lesson = nbformat.read(ROOT / "notebooks/03_ball_query.ipynb", 4)
-    last = next(number for number, cell in enumerate(lesson.cells) if "def with_kernel" in cell.source)
+    last = next(number for number, cell in enumerate(lesson.cells) if "def brute_force" in cell.source)
     lesson.cells = [
         cell for cell in lesson.cells[: last + 1] if cell.cell_type == "code" and "wb.sweep" not in cell.source
     ]

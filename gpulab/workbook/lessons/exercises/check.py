@@ -114,7 +114,7 @@ def keep_to(limits: Iterable[Limit], name: str) -> None:
 
 
 def written_function(answer: Any) -> Any:
-    """What was typed. Warp keeps a kernel's function as `func`, and Triton as `fn`, and torch an op's as `_init_fn`."""
+    """What the reader typed, which Warp keeps as `func`, Triton as `fn`, and a custom op as `_init_fn`."""
     return next((getattr(answer, name) for name in ("func", "fn", "_init_fn") if hasattr(answer, name)), answer)
 
 
