@@ -44,7 +44,10 @@ def with_wide_weights(module: nn.Module) -> nn.Module:
 
 
 def in_float32(module: nn.Module, x: torch.Tensor) -> torch.Tensor:
-    if any(weight.dtype in HALVES for weight in module.parameters()):
-        module = with_wide_weights(module)
     with without_autocast(x):
-        return module(x)
+        if not any(weight.dtype in HALVES for weight in module.parameters()):
+            return module(x)
+        if torch.compiler.is_dynamo_compiling():  # torch 2.10 cannot trace the making of a stand-in
+            tensors = dict(module.named_parameters()) | dict(module.named_buffers())
+            return torch.func.functional_call(module, {name: widened(tensor) for name, tensor in tensors.items()}, x)
+        return with_wide_weights(module)(x)

@@ -4,6 +4,7 @@ import copy
 
 import pytest
 import torch
+import torch._functorch.config
 
 from gpulab.models import MeshGraphNet
 from gpulab.workbook import check_close
@@ -67,7 +68,9 @@ def test_many_edges_out_of_one_node(backend, device, dtype, autocast):
 @pytest.mark.parametrize("low_memory", [False, True])
 def test_the_compiler_cannot_see_the_degrees_and_is_right_anyway(device, autocast, low_memory):
     def compiled(model):
-        return torch.compile(model, fullgraph=True, backend="aot_eager")
+        # torch 2.10 cannot trace the widening of half-precision weights inside a recomputed block.
+        one_graph = torch.__version__ >= "2.11" or autocast or not low_memory
+        return torch.compile(model, fullgraph=one_graph, backend="aot_eager")
 
     # By default the compiler puts the whole backward pass under autocast, float32 parts included.
     with torch._functorch.config.patch(backward_pass_autocast="off"):
