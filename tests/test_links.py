@@ -60,6 +60,8 @@ def faults_of(page):
         target = page.parent / file if file else page
         if not target.exists():
             yield f"{link}: there is no such file"
+        elif section and target.suffix == ".ipynb":
+            yield f"{link}: JupyterLab ignores anchors in a lesson that it has just opened, so link to the whole lesson"
         elif section and section not in sections_of(target):
             yield f"{link}: {target.name} has no such heading"
         elif section and not sections_of(target)[section]:
@@ -81,7 +83,7 @@ def test_every_link_has_its_target(page):
         ("gone.md", "no such file"),
         ("page.md#Limits", "no such heading"),
         ("page.md#a-comment", "no such heading"),
-        ("#limits", "no such heading"),
+        ("lesson.ipynb#limits", "link to the whole lesson"),
         ("page.md#limits", 'JupyterLab needs <a id="limits"></a>'),
     ],
 )
