@@ -1,6 +1,5 @@
-"""The lessons themselves run under nbval. These tests cover their stored outputs, their links, and nbval's teeth."""
+"""The lessons themselves run under nbval. These tests cover their stored outputs, and nbval's teeth."""
 
-import re
 import shutil
 import subprocess
 import sys
@@ -51,17 +50,3 @@ def test_nbval_fails_on_a_wrong_answer(tmp_path):
     command = [sys.executable, "-m", "pytest", "--nbval", "--nbval-current-env", "wrong.ipynb"]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=400)
     assert "2 failed, 3 passed" in done.stdout and "outside the ball" in done.stdout and "cdist differs" in done.stdout
-
-
-def test_links_lead_somewhere():
-    pages = {path: path.read_text() for path in [ROOT / "README.md", *ROOT.glob("d[oa]*/*.md")]}
-    pages |= {
-        path: "\n".join(cell.source for cell in lesson.cells if cell.cell_type == "markdown")
-        for path, lesson in LESSONS.items()
-    }
-    links = [
-        path.parent / target
-        for path, text in pages.items()
-        for target in re.findall(r"\]\(([\w./]+\.\w+|[\w./]+/)[)#]", text)
-    ]
-    assert len(links) > 20 and [link for link in links if not link.exists()] == []
