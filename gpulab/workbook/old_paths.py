@@ -4,7 +4,6 @@ import importlib
 import sys
 
 MOVED_TO = {
-    "display": "show.source",
     "plots": "show.plots",
     "flow": "data.flow",
     "geometry": "data.geometry",

@@ -16,6 +16,7 @@ SLIPS = [  # the exercise, a part of its solution, a slip in its place, and word
     ("count_in_pipe", "wp.lower_bound(xs, center[0] - radius)", "int(0)", "instructions a query"),
     ("neighbor_distances", "p >= 0", "p >= -1", "padding is measured too"),
     ("cell_keys", "2**21", "2**16", "too little room"),
+    ("cell_keys", "2**21", "2**20", "too little room"),
     ("cell_keys", ".floor()", "", "toward zero"),
     ("neighborhood_mean", "mask.sum(1).clamp(min=1)", "indices.shape[1]", "divided by K"),
 ]
@@ -49,7 +50,7 @@ check_exercise(neighbor_distances)
 
 
 def test_a_thread_for_each_query_is_right_but_over_budget(tmp_path, cuda_compiler):
-    with pytest.raises(AssertionError, match="right values, but misses its budget.\nCounted sectors for each store"):
+    with pytest.raises(AssertionError, match="right values, but misses its budget.\nCounted sectors per store"):
         run_cell(tmp_path, THREAD_FOR_EACH_QUERY)
 
 

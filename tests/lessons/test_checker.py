@@ -34,7 +34,14 @@ def with_lists(indices, counts):
 
 @pytest.mark.parametrize(
     "answer, words",
-    [(with_items, "item"), (with_a_mask, "boolean indexing"), (slot_by_slot, "Python loop"), (with_lists, "tolist")],
+    [
+        (with_items, "item"),
+        (with_a_mask, "boolean indexing"),
+        (slot_by_slot, "Python loop"),
+        (with_lists, "tolist"),
+        (lambda indices, counts: counts.to("cpu"), "to the host"),
+        (lambda indices, counts: counts.unique_consecutive(), "wait"),
+    ],
 )
 def test_a_loop_or_a_wait_breaks_the_rule(answer, words):
     with pytest.raises(AssertionError, match=f"breaks a rule.*{words}"):
@@ -88,3 +95,40 @@ def test_an_unknown_name_and_a_missing_return_are_explained():
         check_exercise(named("mine", lambda: None))
     with pytest.raises(AssertionError, match="returns nothing"):
         check_exercise(named("from_zero_padded", lambda indices, counts: None))
+
+
+ONE_THREAD = """
+@wp.kernel
+def alone(ends: wp.array[int], owners: wp.array[int]):
+    atom = wp.tid()
+    for slot in range(owners.shape[0]):
+        while ends[atom] <= slot:
+            atom += 1
+        owners[slot] = atom
+
+def pair_owners(ends, total):
+    owners = ends.new_empty(total)
+    run_kernel(alone, 1, ends, owners)
+    return owners
+
+check_exercise(pair_owners)
+"""
+
+
+def test_one_thread_that_does_everything_misses_the_budget(tmp_path, cuda_compiler):
+    with pytest.raises(AssertionError, match="store requests for every 32 values: 32"):
+        run_cell(tmp_path, ONE_THREAD)
+
+
+def test_a_stated_dtype_is_checked(tmp_path):
+    with pytest.raises(AssertionError, match="right values, but as torch.float64"):
+        run_cell(tmp_path, ONE_THREAD.replace("return owners", "return owners.double()"))
+
+
+def test_a_product_in_place_is_counted(capsys):
+    def first_node_layer(x, wind, batch, weight):
+        for_x, for_wind = weight.split([x.shape[1], wind.shape[1]], 1)
+        return (wind @ for_wind.T)[batch].addmm_(x, for_x.T)
+
+    check_exercise(first_node_layer)
+    assert "correct" in capsys.readouterr().out

@@ -21,6 +21,8 @@ def show_ladder(timings: Timings, work: Mapping[str, Counts], per: tuple[int, st
     """
     if unknown := [name for name in work if name not in timings.names]:
         raise ValueError(f"work must name rungs that were timed, {timings.names}, got {unknown}")
+    if not any(measurement.status == "ok" for measurement in timings.measurements):
+        raise ValueError(f"none of the rungs {timings.names} ran, so there is nothing to show")
     items, item = per
     rungs = [timings[name] for name in timings.names]
     counts = [work.get(name, Counts()) for name in timings.names]

@@ -16,6 +16,7 @@ from gpulab.workbook.lessons.exercises.exercise import (
     KernelExercise,
     Limit,
     Slips,
+    coalesced_stores,
     require,
     unwritten,
 )
@@ -100,6 +101,7 @@ class CountInPipe(BareKernelExercise):
 
 class NeighborDistances(KernelExercise):
     name = "neighbor_distances"
+    dtypes = (torch.float32,)
 
     def inputs(self, draw: Draw, size: int) -> Inputs:
         return {
@@ -118,9 +120,9 @@ class NeighborDistances(KernelExercise):
         yield "These are the squares of the distances.", right**2
         yield "Point 0 is taken for padding: use >= 0.", right * (indices > 0)
 
-    def budget(self, work: Counts, **inputs: Any) -> Iterator[Limit]:
+    def budget(self, work: Counts, indices: torch.Tensor, **others: Any) -> Iterator[Limit]:
         advice = "Neighboring lanes should write neighboring slots: launch with the table's shape."
-        yield Limit("sectors for each store request", work.store_sectors / work.store_requests, advice, at_most=5)
+        yield from coalesced_stores(work, indices.numel(), 5, advice)
 
 
 class CellKeys(Exercise):
@@ -134,6 +136,7 @@ class CellKeys(Exercise):
             # Too small a stride for an axis makes one of these share a key with the next cell along another.
             strides = [2**power for power in range(4, 20)] + [10**power for power in range(1, 7)]
             far = [[0, 0, n] for n in strides] + [[0, n, 0] for n in strides] + [[1, 0, 0], [0, 1, 0]]
+            far += [[0, 1, 10**6 - 2**20], [1, 10**6 - 2**20, 0]]  # the range reaches both ways
             points[: len(far)] = (points.new_tensor(far) + 0.5) * side
         return {"points": points, "size": side}
 

@@ -96,6 +96,10 @@ def try_once(exercise: Exercise, answer: Any, inputs: Inputs, in_lockstep: bool)
         exercise.judge(got, **as_numpy(inputs))
     except AssertionError as error:
         raise AssertionError(wrong_result(exercise, got, inputs, str(error))) from None
+    for result in got if isinstance(got, tuple) else [got]:
+        if exercise.dtypes and (dtype := getattr(result, "dtype", type(result))) not in exercise.dtypes:
+            allowed = " or ".join(map(str, exercise.dtypes))
+            raise AssertionError(f"{exercise.name} gives the right values, but as {dtype}, and not as {allowed}.")
     if run is None or not isinstance(exercise, KernelExercise):
         return None
     launches, most = run.total.launches, exercise.most_launches

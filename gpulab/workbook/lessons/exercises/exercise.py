@@ -52,6 +52,7 @@ class Exercise:
     name: ClassVar[str]
     sizes: ClassVar[tuple[int, ...]] = (1, 2, 3, 5, 33, 300)  # ascending, so the first failure is the smallest
     tolerance: ClassVar[float] = 1e-5  # as a share of the largest expected value
+    dtypes: ClassVar[tuple[torch.dtype, ...]] = ()  # those that a result may have, if the exercise says
     forbids_loops_and_waits: ClassVar[bool] = False
 
     def __init_subclass__(cls) -> None:
@@ -117,6 +118,13 @@ class BareKernelExercise(KernelExercise):
 
     def call(self, answer: Any, *args: Any, **inputs: Any) -> Any:
         raise NotImplementedError
+
+
+def coalesced_stores(work: Counts, values: int, most_sectors: int, advice: str) -> Iterator[Limit]:
+    """One lane that does all the work has perfect sectors, so the requests are limited too."""
+    sectors = work.store_sectors / max(work.store_requests, 1)
+    yield Limit("sectors per store request", sectors, advice, at_most=most_sectors)
+    yield Limit("store requests for every 32 values", 32 * work.store_requests / values, advice, at_most=2.5)
 
 
 def unwritten(*shape: int, like: torch.Tensor, dtype: torch.dtype | None = None) -> torch.Tensor:

@@ -196,6 +196,7 @@ class DepositCharge(BareKernelExercise):
 
 class ListEscaping(KernelExercise):
     name = "list_escaping"
+    dtypes = (torch.int32,)
 
     def inputs(self, draw: Draw, size: int) -> Inputs:
         velocities = draw.whole(-3, 4, size, 3).float()
@@ -226,6 +227,7 @@ class ListEscaping(KernelExercise):
 
 class PhotonSources(KernelExercise):
     name = "photon_sources"
+    dtypes = (torch.int32,)
     torch_ops = ("cumsum", "sub", "cat")
 
     def inputs(self, draw: Draw, size: int) -> Inputs:

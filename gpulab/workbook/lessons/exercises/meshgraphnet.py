@@ -115,6 +115,11 @@ class SumSortedEdges(BareKernelExercise):
         yield Limit("stores per value", work.store_requests / warps, advice, at_most=1)
 
 
+def flops_of_addmm(target: torch.Size, left: torch.Size, right: torch.Size, **others: Any) -> int:
+    """torch's counter does not know the form that works in place."""
+    return 2 * left.numel() * right[1]
+
+
 class FirstNodeLayer(Exercise):
     name = "first_node_layer"
 
@@ -131,7 +136,7 @@ class FirstNodeLayer(Exercise):
         # Not at the top: it imports Triton, which must wait until `wb.start` has chosen the interpreter.
         from torch.utils.flop_counter import FlopCounterMode
 
-        with FlopCounterMode(display=False) as counter:
+        with FlopCounterMode(display=False, custom_mapping={torch.ops.aten.addmm_: flops_of_addmm}) as counter:
             result = answer(x, wind, batch, weight)
         flops, least = counter.get_total_flops(), 2 * len(weight) * (x.numel() + wind.numel())
         require(flops <= least, f"it takes {flops:,} flops, not {least:,}. Likely slip: it gathers, then multiplies.")

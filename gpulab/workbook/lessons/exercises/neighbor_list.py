@@ -15,6 +15,7 @@ from gpulab.workbook.lessons.exercises.exercise import (
     KernelExercise,
     Limit,
     Slips,
+    coalesced_stores,
     require,
     unwritten,
 )
@@ -136,6 +137,7 @@ def total_and_pairs(chosen: np.ndarray) -> tuple[int, np.ndarray]:
 
 class PairOwners(KernelExercise):
     name = "pair_owners"
+    dtypes = (torch.int32,)
     sizes = (1, 2, 3, 5, 100)
 
     def inputs(self, draw: Draw, size: int) -> Inputs:
@@ -152,7 +154,7 @@ class PairOwners(KernelExercise):
 
     def budget(self, work: Counts, ends: torch.Tensor, total: int) -> Iterator[Limit]:
         advice = "With a thread for each atom, the lanes of a warp write far apart. Give each slot a thread."
-        yield Limit("sectors per store request", work.store_sectors / max(work.store_requests, 1), advice, at_most=4)
+        yield from coalesced_stores(work, total, 4, advice)
 
 
 class SoftSphereForces(BareKernelExercise):

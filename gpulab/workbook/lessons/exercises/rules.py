@@ -15,7 +15,8 @@ EMPTY = {"empty", "empty_like", "new_empty", "empty_strided"}
 FILLED = {"zeros", "zeros_like", "new_zeros", "ones", "ones_like", "new_ones", "full", "full_like", "new_full"}
 COPIES = {"fill", "zero", "clone", "copy", "_to_copy", "lift_fresh", "scalar_tensor", "_unsafe_view"}
 # The size of their result depends on the values, or the result is a Python value.
-WAITING_OPS = {"_local_scalar_dense", "nonzero", "masked_select", "_unique2", "bincount", "equal"}
+WAITING_OPS = {"_local_scalar_dense", "nonzero", "masked_select", "bincount", "equal"}
+WAITING_OPS |= {"_unique2", "unique_consecutive", "unique_dim"}
 TO_THE_HOST = {"tolist", "numpy", "__array__", "cpu"}
 
 
@@ -48,7 +49,10 @@ class HostWatcher(TorchFunctionMode):
     """Sees the ways out of torch, which are no ops on a CPU."""
 
     def __torch_function__(self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if (name := getattr(function, "__name__", "")) in TO_THE_HOST:
+        name = getattr(function, "__name__", "")
+        if name == "to" and any(isinstance(arg, str) and arg == "cpu" for arg in [*args, *(kwargs or {}).values()]):
+            name = "cpu"
+        if name in TO_THE_HOST:
             way = "turning a tensor into a NumPy array" if name == "__array__" else f"`.{name}()`"
             raise BrokenRule(f"{way} brings the values to the host, which must wait for them. Keep them on the device")
         return function(*args, **(kwargs or {}))
@@ -56,7 +60,7 @@ class HostWatcher(TorchFunctionMode):
 
 def wait_in(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> str | None:
     if name == "_local_scalar_dense":
-        return "reading a tensor's value, as `.item()`, `int()` and `if` do,"
+        return "reading a tensor's value, as `.item()`, `int()`, `if` and `one_hot` do,"
     if name in ("index", "index_put") and any(getattr(index, "dtype", None) == torch.bool for index in args[1]):
         return "boolean indexing"
     sized_by_values = name == "repeat_interleave" and kwargs.get("output_size") is None

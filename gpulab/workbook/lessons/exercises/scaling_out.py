@@ -2,6 +2,7 @@
 
 import numpy as np
 import scipy.sparse
+import torch
 from scipy.sparse.csgraph import dijkstra
 
 from gpulab.workbook.lessons.exercises.exercise import Draw, Exercise, Inputs, Slips
@@ -18,6 +19,7 @@ def overwritten(edge_index: np.ndarray, owned: np.ndarray, depth: int) -> np.nda
 
 class HaloDepths(Exercise):
     name = "halo_depths"
+    dtypes = (torch.int64, torch.int32)
     sizes = (2, 3, 5, 8, 30, 60)
 
     def inputs(self, draw: Draw, size: int) -> Inputs:
