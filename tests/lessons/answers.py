@@ -45,6 +45,7 @@ def assert_solved(folder, capsys, name):
 def assert_slip_is_named(folder, name, right, wrong, words):
     """The solution with `wrong` in place of `right` must fail, with `words` in the message."""
     assert right in solution(name)
-    with pytest.raises((AssertionError, IndexError, RuntimeError)) as failure:
+    with pytest.raises(Exception) as failure:
         run_cell(folder, solution(name).replace(right, wrong))
-    assert words in " ".join(str(failure.value).split())
+    message = " ".join([str(failure.value), *getattr(failure.value, "__notes__", [])])
+    assert words in " ".join(message.split())

@@ -132,3 +132,12 @@ def test_a_product_in_place_is_counted(capsys):
 
     check_exercise(first_node_layer)
     assert "correct" in capsys.readouterr().out
+
+
+def test_a_tensor_made_without_a_device_gets_a_warning():
+    def from_zero_padded(indices, counts):
+        slots = torch.arange(indices.shape[2]).to(indices.device)
+        return indices.masked_fill(slots >= counts[..., None], -1)
+
+    with pytest.warns(UserWarning, match="torch.arange without `device=`"):
+        check_exercise(from_zero_padded)

@@ -10,6 +10,12 @@ SLIPS = [  # the exercise, a part of its solution, a slip in its place, and word
     ("drift", "x.shape[0], threads", "wp.min(x.shape[0], threads), threads", "Each thread needs a loop"),
     ("relax_red", "row % 2", "1 - row % 2", "the black cells"),
     ("dipole", "thread == 0", "thread >= 0", "only thread 0"),
+    (
+        "dipole",
+        "atomic_add(total, 0, block_sum)",
+        "atomic_add(total, 0, wp.tile_sum(wp.tile(my_sum))[0])",
+        "under an `if`",
+    ),
     ("rescale_rows", "float(wp.inf)", "float(0.0)", "starts from 0"),
     ("oscillate", "    v[i] = velocity\n", "", "not written back to v"),
 ]

@@ -7,15 +7,31 @@ KERNELS = ["potential_forward", "probe_gradient", "atom_gradients"]
 SLIPS = [  # the exercise, a part of its solution, a slip in its place, and words that must name the slip
     ("potential_forward", "softening * softening", "softening", "not squared"),
     ("potential_forward", "total += charges[a] / s", "total += charges[a] / s; result[p] = total", "store requests"),
+    ("potential_forward", "softening * softening", "wp.float64(float(softening * softening))", "through float32"),
+    ("potential_forward", "softening * softening", "softening**2.0", "A plain 2.0 is a float32"),
+    ("potential_forward", "p = wp.tid()", "p, _ = probes.shape", "cannot be unpacked"),
+    ("potential_forward", "wp.tid()", "wp.tid", "Call it"),
+    (
+        "probe_gradient",
+        "total += offset *",
+        "total += offset / wp.length(offset) * wp.length(offset) *",
+        "plain distance",
+    ),
     ("probe_gradient", "-grad[p]", "grad[p]", "sign"),
     ("atom_gradients", "return grad_atoms, grad_charges", "return grad_charges, grad_atoms", "swapped"),
 ]
 OP_SLIPS = [
-    ("potential.register_autograd(backward, setup_context=save)", "", "fails gradcheck"),
+    ("potential.register_autograd(backward, setup_context=save)", "", "in its backward pass"),
+    (
+        "torch.Tensor, torch.Tensor, torch.Tensor]",
+        "torch.Tensor, torch.Tensor]",
+        "returns 3 results, but its annotation names 2",
+    ),
+    ("charges.new_empty(charges.shape)", "charges.new_empty(charges.shape).float()", "fails opcheck"),
     (
         "return grad_probes, grad_atoms, grad_charges, None",
         "return grad_probes, -grad_atoms, grad_charges, None",
-        "fails gradcheck",
+        "fails gradcheck for `atoms`",
     ),
     ("probes.new_empty(probes.shape[0])", "probes.new_empty(atoms.shape[0])", "fails opcheck"),
     ("= potential_gradients(grad", "= potential_gradients._init_fn(grad", "only through an op"),

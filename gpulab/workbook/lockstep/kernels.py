@@ -17,6 +17,12 @@ import torch
 
 kept: weakref.WeakKeyDictionary[Any, tuple[object, dict[Any, Any]]] = weakref.WeakKeyDictionary()
 load_numbers = itertools.count(step=10**6)
+ADVICE = {  # for the compiler's messages that do not say what to write
+    r"wp\.tile\(.*'Reference' object": "wp.tile cannot take an array's element. Put it in a variable first.",
+    r"must be the same.*float64": "A plain 2.0 is a float32. Write `wp.float64(2.0)`, and `x * x` for `x**2.0`.",
+    r"'Var' has no len": "A shape or a vector cannot be unpacked in a kernel. Take its parts with `[0]` and `[1]`.",
+    r"`tid` is not an attribute": "Call it: `wp.tid()`.",
+}
 
 
 def kept_with(kernel: Any) -> dict[Any, Any]:
@@ -60,8 +66,9 @@ def after_failure(kernel: Any, error: Exception) -> Exception:
             error.add_note(
                 f"Give `{found[1]}` a type where you first set it, as in `{found[1]} = int(0)` or `float(0.0)`."
             )
-        if "wp.tile(" in message and "'Reference' object" in message:
-            error.add_note("wp.tile cannot take an array's element. Write `value = values[i]`, then `wp.tile(value)`.")
+        for pattern, advice in ADVICE.items():
+            if re.search(pattern, message, re.DOTALL):
+                error.add_note(advice)
     return error.with_traceback(None)
 
 

@@ -24,13 +24,14 @@ def check_close(actual: Any, expected: Any, tolerance: float) -> None:
     if actual.shape != expected.shape:
         raise AssertionError(f"the shape is {actual.shape}, expected {expected.shape}")
     wrong = ~(np.abs(actual - expected) <= tolerance * np.abs(expected).max(initial=0))
+    digits = 15 if 0 < tolerance < 1e-7 else 8  # enough to show the difference
     if wrong.ndim == 0 and wrong:
-        raise AssertionError(f"got {actual:.8g}, expected {expected:.8g}")
+        raise AssertionError(f"got {actual:.{digits}g}, expected {expected:.{digits}g}")
     if wrong.any():
         place = tuple(np.argwhere(wrong)[0].tolist())
         raise AssertionError(
             f"{wrong.sum():,} of {wrong.size:,} values differ. "
-            f"At {place}: {actual[place]:.8g}, expected {expected[place]:.8g}"
+            f"At {place}: {actual[place]:.{digits}g}, expected {expected[place]:.{digits}g}"
         )
 
 

@@ -22,6 +22,7 @@ class Palette:
         return self.given[name]
 
 
-CONTENDERS = Palette({"gpulab": COLORS[0], "scipy": COLORS[-1]})  # these two are the same in every lesson
-PROFILE_GROUPS = Palette({})
+# Names that several lessons use are the same in all of them.
+CONTENDERS = Palette({"gpulab": COLORS[0], "gpulab, short": COLORS[4], "scipy": COLORS[7], "scipy, tuned": "#999999"})
+PROFILE_GROUPS = Palette({"search": COLORS[0], "matrix products": COLORS[1], "LayerNorm": COLORS[2]})
 color_of = CONTENDERS.color_of

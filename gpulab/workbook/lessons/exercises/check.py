@@ -95,7 +95,7 @@ def try_once(exercise: Exercise, answer: Any, inputs: Inputs, in_lockstep: bool)
     try:
         exercise.judge(got, **as_numpy(inputs))
     except AssertionError as error:
-        raise AssertionError(wrong_result(exercise, got, inputs, str(error))) from None
+        raise AssertionError(wrong_result(exercise, answer, got, inputs, str(error))) from None
     for result in got if isinstance(got, tuple) else [got]:
         if exercise.dtypes and (dtype := getattr(result, "dtype", type(result))) not in exercise.dtypes:
             allowed = " or ".join(map(str, exercise.dtypes))

@@ -51,8 +51,9 @@ class Exercise:
 
     name: ClassVar[str]
     sizes: ClassVar[tuple[int, ...]] = (1, 2, 3, 5, 33, 300)  # ascending, so the first failure is the smallest
-    tolerance: ClassVar[float] = 1e-5  # as a share of the largest expected value
+    tolerance: float = 1e-5  # as a share of the largest expected value
     dtypes: ClassVar[tuple[torch.dtype, ...]] = ()  # those that a result may have, if the exercise says
+    cause_of_nan: ClassVar[str] = "a sum that did not start from zero, or a division of zero by zero"
     forbids_loops_and_waits: ClassVar[bool] = False
 
     def __init_subclass__(cls) -> None:

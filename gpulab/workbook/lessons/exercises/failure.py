@@ -1,5 +1,7 @@
 """Tell the reader what went wrong: the input, what came back, what should have, and the likely slip."""
 
+import ast
+import copy
 import textwrap
 from typing import Any
 
@@ -8,6 +10,8 @@ import torch
 
 from gpulab.workbook.lessons.exercises.exercise import UNWRITTEN, Exercise, Inputs
 from gpulab.workbook.measure.checks import as_array
+
+FLOAT32_TOLERANCE = 1e-6
 
 
 def as_numpy(inputs: Inputs) -> Inputs:
@@ -43,22 +47,38 @@ def has_unwritten(got: Any) -> bool:
     return isinstance(got, torch.Tensor) and bool((got.isnan() | (got.double() == UNWRITTEN)).any())
 
 
-def likely_slips(exercise: Exercise, got: Any, inputs: Inputs) -> list[str]:
-    """The exercise's own slips that give this very result, or else what the result itself betrays."""
+def is_right_in_float32(exercise: Exercise, got: Any, inputs: Inputs) -> bool:
+    if exercise.tolerance >= FLOAT32_TOLERANCE:
+        return False
+    lenient = copy.copy(exercise)
+    lenient.tolerance = FLOAT32_TOLERANCE
+    return matches(lenient, got, exercise.expected(**as_numpy(inputs)))
+
+
+def has_tile_under_if(answer: Any) -> bool:
+    if not hasattr(answer, "adj"):  # only a Warp kernel keeps its source there
+        return False
+    branches = [node for node in ast.walk(ast.parse(textwrap.dedent(answer.adj.source))) if isinstance(node, ast.If)]
+    return any("wp.tile" in ast.unparse(branch) for branch in branches)
+
+
+def likely_slips(exercise: Exercise, answer: Any, got: Any, inputs: Inputs) -> list[str]:
+    """The exercise's own slips that give this very result, or else what the result or the source betrays."""
     with np.errstate(all="ignore"):  # a slip may well divide by zero
         slips = [sentence for sentence, result in exercise.slips(**as_numpy(inputs)) if matches(exercise, got, result)]
+    if has_tile_under_if(answer):
+        return ["A tile operation stands under an `if`. Every thread of the block must reach it.", *slips]
+    if is_right_in_float32(exercise, got, inputs):
+        return ["Something passed through float32. `float` has 32 bits in a kernel, so declare it as `wp.float64`."]
     if not slips and has_unwritten(got):
-        return [
-            f"A NaN or a {UNWRITTEN} is a place that nothing wrote, a sum that did not start from zero, "
-            "or a division of zero by zero."
-        ]
+        return [f"A NaN or a {UNWRITTEN} is a place that nothing wrote, {exercise.cause_of_nan}."]
     return slips
 
 
-def wrong_result(exercise: Exercise, got: Any, inputs: Inputs, difference: str) -> str:
+def wrong_result(exercise: Exercise, answer: Any, got: Any, inputs: Inputs, difference: str) -> str:
     lines = [f"{exercise.name} is wrong: {difference}", shown_inputs(inputs), "gives", shown("result", got)]
     if type(exercise).expected is not Exercise.expected:
         lines.append(shown("expected", exercise.expected(**as_numpy(inputs))))
-    for number, slip in enumerate(likely_slips(exercise, got, inputs)):
+    for number, slip in enumerate(likely_slips(exercise, answer, got, inputs)):
         lines.append(textwrap.fill(f"{'Or' if number else 'Likely slip'}: {slip}", 110))
     return "\n".join(lines)

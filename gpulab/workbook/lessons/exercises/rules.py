@@ -1,6 +1,7 @@
 """Watch what an answer asks of torch, so that the rules of an exercise are checked and not only stated."""
 
 import contextlib
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -17,6 +18,7 @@ COPIES = {"fill", "zero", "clone", "copy", "_to_copy", "lift_fresh", "scalar_ten
 # The size of their result depends on the values, or the result is a Python value.
 WAITING_OPS = {"_local_scalar_dense", "nonzero", "masked_select", "bincount", "equal"}
 WAITING_OPS |= {"_unique2", "unique_consecutive", "unique_dim"}
+MAKERS = {torch.empty, torch.zeros, torch.ones, torch.full, torch.arange, torch.tensor}
 TO_THE_HOST = {"tolist", "numpy", "__array__", "cpu"}
 
 
@@ -55,6 +57,11 @@ class HostWatcher(TorchFunctionMode):
         if name in TO_THE_HOST:
             way = "turning a tensor into a NumPy array" if name == "__array__" else f"`.{name}()`"
             raise BrokenRule(f"{way} brings the values to the host, which must wait for them. Keep them on the device")
+        if function in MAKERS and "device" not in (kwargs or {}):
+            warnings.warn(
+                f"torch.{name} without `device=` makes a tensor on the CPU, which fails when the inputs are on a GPU.",
+                stacklevel=2,
+            )
         return function(*args, **(kwargs or {}))
 
 

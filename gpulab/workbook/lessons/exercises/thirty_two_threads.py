@@ -47,7 +47,10 @@ class Drift(BareKernelExercise):
 
     def judge(self, got: Any, x: np.ndarray, v: np.ndarray, dt: float) -> None:
         if len(x) > self.threads and got[self.threads :].isnan().all():
-            raise AssertionError(f"nothing past the first {self.threads} values is written. Each thread needs a loop")
+            raise AssertionError(
+                f"nothing past the first {self.threads} values is written. Each thread needs a loop, in steps of "
+                "`threads`. `wp.block_dim()` is the size of a block, which is not the same here"
+            )
         super().judge(got, x=x, v=v, dt=dt)
 
     def slips(self, x: np.ndarray, v: np.ndarray, dt: float) -> Slips:
@@ -149,7 +152,7 @@ class RescaleRows(BareKernelExercise):
         low_from_zero, high_from_zero = np.minimum(low, 0), np.maximum(high, 0)
         for start, end in ((low_from_zero, high_from_zero), (low_from_zero, high), (low, high_from_zero)):
             yield (
-                "A minimum or a maximum starts from 0, which is not in the row. Start them from wp.inf and -wp.inf.",
+                "A minimum or a maximum starts from 0, which the row lacks. Use float(wp.inf) or float(-wp.inf).",
                 (spectra - start) / (end - start),
             )
         yield "It divides by the maximum, and should divide by the maximum less the minimum.", (spectra - low) / high

@@ -1,6 +1,5 @@
 """The exercises of lesson 9: the electric potential's kernels, and its custom op."""
 
-import contextlib
 from collections.abc import Iterator
 from typing import Any
 
@@ -8,10 +7,9 @@ import numpy as np
 import torch
 from scipy.spatial.distance import cdist
 
-from gpulab.workbook.lessons.exercises.exercise import Draw, Exercise, Inputs, KernelExercise, Limit, Slips, require
+from gpulab.workbook.lessons.exercises.custom_ops import check_op
+from gpulab.workbook.lessons.exercises.exercise import Draw, Exercise, Inputs, KernelExercise, Limit, Slips
 from gpulab.workbook.lockstep.counts import Counts
-from gpulab.workbook.lockstep.run import lockstep, obstacle
-from gpulab.workbook.measure.checks import check_close
 
 Array = np.ndarray
 SIZES = (1, 2, 3, 5, 96)
@@ -21,12 +19,10 @@ TOLERANCE = 1e-11  # float32 anywhere in the sum misses this
 def charges_and_probes(draw: Draw, size: int) -> Inputs:
     """Never as many atoms as probes, and at times more, at times fewer, so that mixing them up shows."""
     atoms = size + 1 if size < 3 else 2 * size // 3
-    return {
-        "probes": draw.whole(-2, 3, size, 3).double(),
-        "atoms": draw.whole(-2, 3, atoms, 3).double(),
-        "charges": draw.normal(atoms),
-        "softening": draw.choice(0.3, 0.7),
-    }
+    probes, places = draw.whole(-2, 3, size, 3).double(), draw.whole(-2, 3, atoms, 3).double()
+    if size == 2:
+        probes[0] = places[0]
+    return {"probes": probes, "atoms": places, "charges": draw.normal(atoms), "softening": draw.choice(0.3, 0.7)}
 
 
 def potential_by_scipy(probes: Array, atoms: Array, charges: Array, softening: float) -> Array:
@@ -43,12 +39,13 @@ def gradients_by_autograd(
 
 class SumOverPairs(KernelExercise):
     sizes, tolerance = SIZES, TOLERANCE
+    cause_of_nan = "or a division by the plain distance, which is zero for a probe on an atom. Divide only by s"
 
     def budget(self, work: Counts, **inputs: Any) -> Iterator[Limit]:
-        own_sum = "Give each result one thread, which sums in a variable and stores once. `a[i] += x` is an atomic."
-        yield Limit("atomics", work.atomics, own_sum, at_most=0)
+        own_sum = "Give each result one thread, which sums in a variable and stores once."
+        yield Limit("atomics", work.atomics, f"{own_sum} `a[i] += x` is an atomic.", at_most=0)
         yield Limit("store requests", work.store_requests, own_sum, at_most=12)
-        yield Limit("share of active lanes", work.active_lanes, "Launch a thread for each result.", at_least=0.8)
+        yield Limit("active lanes, in percent", 100 * work.active_lanes, "Give each result one thread.", at_least=80)
 
 
 class PotentialForward(SumOverPairs):
@@ -69,11 +66,6 @@ class PotentialForward(SumOverPairs):
         yield (
             "Only the last atom counts: add to the sum.",
             potential_by_scipy(probes, atoms[-1:], charges[-1:], softening),
-        )
-        rounded = float(np.float32(softening))
-        yield (
-            "The softening is declared as `float`, which has 32 bits.",
-            potential_by_scipy(probes, atoms, charges, rounded),
         )
 
 
@@ -124,20 +116,6 @@ class AtomGradients(Gradient):
         )
 
 
-@contextlib.contextmanager
-def passing(test: str, advice: str) -> Iterator[None]:
-    """torch's own reports run to pages, so keep the first lines of the cause."""
-    try:
-        yield
-    except NotImplementedError:
-        raise
-    except Exception as error:
-        cause = str(error.__cause__ or error).strip().splitlines()[:3]
-        raise AssertionError(
-            "\n".join([f"potential fails {test}:", *(f"    {line[:200]}" for line in cause), advice])
-        ) from None
-
-
 class Potential(Exercise):
     name = "potential"
     sizes, tolerance = SIZES[:-1], TOLERANCE
@@ -149,43 +127,6 @@ class Potential(Exercise):
         return potential_by_scipy(**inputs)
 
     def examine(self, answer: Any, **inputs: Any) -> str:
-        is_op = isinstance(answer, torch.library.CustomOpDef)
-        require(is_op, "potential is a plain function. Make it an op with `torch.library.custom_op`.")
-        *tensors, softening = inputs.values()
-        arguments = (*(tensor.requires_grad_() for tensor in tensors), softening)
-        with passing(
-            "gradcheck",
-            "`register_autograd` needs a function that returns a gradient for each argument, in "
-            "their order, and None for `softening`.",
-        ):
-            torch.autograd.gradcheck(answer, arguments)
-        with passing(
-            "opcheck",
-            "Every op needs a fake with its results' shapes, taken from `.shape`. "
-            "The backward pass may reach a kernel only through an op.",
-        ):
-            torch.library.opcheck(answer, arguments)
-
-        def loss(*arguments: Any) -> torch.Tensor:
-            return answer(*arguments).sum()
-
-        with passing("torch.compile", "Both passes must be recorded as one graph, with fake tensors."):
-            torch._dynamo.reset_code(loss.__code__)  # or it refuses after a few attempts at the exercise
-            compiled = torch.compile(loss, fullgraph=True, backend="aot_eager")
-            gradients = torch.autograd.grad(compiled(*arguments), tensors)
-            values = [tensor.detach().cpu().numpy() for tensor in tensors]
-            expected = gradients_by_autograd(np.ones(len(values[0])), values[0], values[1], values[2], softening)
-            for got, right in zip(gradients, expected, strict=True):
-                check_close(got, right, TOLERANCE)
-        if not obstacle():
-            require_kernels(answer, [tensor.detach().cpu().requires_grad_() for tensor in tensors], softening)
+        softening = inputs.pop("softening")
+        check_op(answer, inputs, softening)
         return "passes gradcheck, opcheck and torch.compile"
-
-
-def require_kernels(op: Any, tensors: list[torch.Tensor], softening: float) -> None:
-    with lockstep() as forward:
-        total = op(*tensors, softening).sum()
-    with lockstep() as backward:
-        total.backward()
-    for name, run in ("forward", forward), ("backward", backward):
-        require(run.total.launches, f"potential breaks a rule: its {name} pass launches no kernel.")
