@@ -88,7 +88,8 @@ def test_a_back_end_keeps_its_color_whichever_others_ran():
         figures.plot_fig_10(Timings([Measurement(name, "1", 1, [1.0], peak_bytes=1) for name in names], "a GPU"))
         times, _, memory = plt.gcf().axes
         plt.close()
-        return [{bars.get_label(): bars[0].get_facecolor() for bars in axes.containers} for axes in (times, memory)]
+        legends = [axes.get_legend_handles_labels() for axes in (times, memory)]
+        return [{label: bars[0].get_facecolor() for bars, label in zip(*legend, strict=True)} for legend in legends]
 
     every_bar, in_memory = colors(meshgraphnet.BARS)
     assert every_bar == in_memory and len(set(every_bar.values())) == len(meshgraphnet.BARS)

@@ -107,12 +107,31 @@ def breakdown(
     """Profile one call. `groups` maps a label to a regular expression: an op goes to the first label
     that matches its name, or that of an op or range around it. `phases` splits forward from backward.
     Of several `repeats`, the call with the median time is kept."""
+    return breakdowns_in_turn({"": function}, device, groups=groups, phases=phases, warmup=warmup, repeats=repeats)[""]
+
+
+def breakdowns_in_turn(
+    functions: Mapping[str, Callable[[], object]],
+    device: Device = "cpu",
+    *,
+    groups: Mapping[str, str] | None = None,
+    phases: bool = False,
+    warmup: int = 1,
+    repeats: int = 5,
+) -> dict[str, Breakdown]:
+    """`breakdown` of several functions, which take turns, so that a slow moment of the machine hits them all alike."""
     if repeats < 1:
         raise ValueError(f"repeats must be at least 1, got {repeats}")
-    for _ in range(warmup):
+    for function in [*functions.values()] * warmup:
         function()
-    calls = [profile_once(function, device, groups, phases) for _ in range(repeats)]
-    return sorted(calls, key=lambda call: sum(call.host.values()))[(repeats - 1) // 2]
+    calls: dict[str, list[Breakdown]] = {name: [] for name in functions}
+    for name, function in [*functions.items()] * repeats:
+        calls[name].append(profile_once(function, device, groups, phases))
+    return {name: median_call(profiles) for name, profiles in calls.items()}
+
+
+def median_call(calls: list[Breakdown]) -> Breakdown:
+    return sorted(calls, key=lambda call: sum(call.host.values()))[(len(calls) - 1) // 2]
 
 
 def profile_once(

@@ -1,7 +1,8 @@
-"""Count the bytes that torch's ops read and write. Only shapes are used, so tensors on the `meta` device will do.
+"""Count the bytes that torch's ops read and write. Without boolean indexing, tensors on the `meta` device will do.
 
 The count is what each op must touch if it makes one pass over its tensors. It knows nothing of caches, or of an op
 that makes several passes. It does not see kernels that are not torch ops, such as Warp's, Triton's or DGL's.
+An op that is not named below is charged for its whole tensors, even if it changes only a part.
 """
 
 import math

@@ -21,6 +21,7 @@ from gpulab.workbook.show.colors import PROFILE_GROUPS
 from gpulab.workbook.show.colors import color_of as color_of
 
 NEUTRAL = {PYTHON: ("#888888", None), COPIES: ("white", "///"), WAITS: ("white", "xxx"), REST: ("#CCCCCC", None)}
+WHISKERS = "Whiskers hold the middle half of the runs."
 MARKERS = "os^DvPX*"
 LEFT_OUT: WeakKeyDictionary[Any, list[str]] = WeakKeyDictionary()  # by figure, sentences for its caption
 
@@ -112,14 +113,17 @@ def plot_relative(timings: Timings, baseline: str, xlabel: str, axes: Axes | Non
 def plot_bars(timings: Timings, baseline: str | None, xlabel: str = "", axes: Axes | None = None) -> Axes:
     """Bars by workload: time relative to a baseline, or peak memory if there is none.
 
-    Only what ran is drawn, and `show` names the rest in the caption."""
+    Whiskers hold the middle half of the runs. `show` names in the caption what did not run."""
     axes = axes or plt.subplots()[1]
     base = {} if baseline is None else baseline_seconds(timings, baseline)
-    bars: dict[str, dict[str, float]] = {}  # by contender, then by workload
+    bars: dict[str, dict[str, np.ndarray]] = {}  # a value between its quartiles, by contender, then by workload
     missing: dict[str, dict[str, list[str]]] = {}  # the workloads, by reason, then by contender
     for m in timings.measurements:
-        value = m.median / base.get((m.workload, m.size), np.nan) if baseline else (m.peak_bytes or 0) / 1e9
-        if m.status == "ok" and np.isfinite(value):
+        if baseline:
+            value = np.array([m.quartiles[0], m.median, m.quartiles[1]]) / base.get((m.workload, m.size), np.nan)
+        else:
+            value = np.full(3, (m.peak_bytes or 0) / 1e9)
+        if m.status == "ok" and np.isfinite(value).all():
             bars.setdefault(m.name, {})[m.workload] = value
         else:
             reason = "no baseline" if m.status == "ok" else m.status
@@ -130,7 +134,9 @@ def plot_bars(timings: Timings, baseline: str | None, xlabel: str = "", axes: Ax
     width = 0.86 / max(len(bars), 1)
     for number, (name, values) in enumerate(bars.items()):
         places = [workloads.index(workload) - 0.43 + (number + 0.5) * width for workload in values]
-        group = axes.bar(places, list(values.values()), width, color=color_of(name, bars), label=literal(name))
+        low, heights, high = np.array(list(values.values())).T
+        whiskers: dict[str, Any] = {"yerr": np.abs([heights - low, high - heights]), "error_kw": {"linewidth": 0.8}}
+        group = axes.bar(places, heights, width, color=color_of(name, bars), label=literal(name), **whiskers)
         axes.bar_label(group, fmt="%.2f", padding=2, fontsize=7.5, rotation=90)
     axes.set_xticks(range(len(workloads)), workloads)
     axes.set(xlabel=xlabel, xlim=(-0.5, max(len(workloads), 1) - 0.5), ylim=(0, 1.1 * axes.get_ylim()[1]))
@@ -164,7 +170,7 @@ def show_recorded(benchmark: str, baseline: str, starting: str = "", dtype: str 
         if axes.get_ylim()[1] > 8:
             axes.set_ylim(0.02, 2.5 * axes.get_ylim()[1])
             log_axes(axes, "y")
-        show(f"Recorded by `gpulab bench {benchmark}`: measured on {timings.hardware}, {dtype}.")
+        show(f"Recorded by `gpulab bench {benchmark}`: measured on {timings.hardware}, {dtype}. {WHISKERS}")
 
 
 def plot_breakdowns(breakdowns: Mapping[str, Breakdown], groups: int | None = None) -> Axes:
