@@ -2,7 +2,8 @@
 two stages: each warp adds up its own rows, and torch adds up the warps.
 
 Limits, all checked: float32; the last dimension only, of 1 to 1,024 values; up to 50 million rows; no second
-derivative. It always has a weight and a bias, and compiles once for each width. A CPU uses one core.
+derivative. Under autocast it also takes half-precision input, and returns float32, as torch's does on CUDA. It always
+has a weight and a bias, and compiles once for each width. A CPU uses one core.
 """
 
 import functools
@@ -125,6 +126,9 @@ class LayerNorm(torch.nn.LayerNorm):
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         (width,) = self.normalized_shape
+        is_half = isinstance(input, torch.Tensor) and input.dtype in (torch.float16, torch.bfloat16)
+        if is_half and torch.is_autocast_enabled(input.device.type):
+            input = input.float()
         for name, given in (("input", input), ("weight", self.weight), ("bias", self.bias)):
             if not isinstance(given, torch.Tensor) or given.dtype != torch.float32:
                 raise TypeError(f"{name} must be a float32 tensor, got {getattr(given, 'dtype', type(given))}")

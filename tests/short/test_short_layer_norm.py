@@ -47,6 +47,23 @@ def test_a_large_mean_does_not_swamp_the_variance(every_build):
     check_close(y, scipy.stats.zscore(x.cpu().double().numpy(), axis=1), 1e-3)
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_under_autocast_half_precision_is_normalized_in_float32(device, dtype):
+    x, dy = rand(70, WIDTH, device=device).to(dtype), rand(70, WIDTH, seed=1, device=device)
+    with torch.autocast(device.type, dtype):
+        y, dx, dweight, dbias = results(LayerNorm(WIDTH, device=device), x, dy)
+    exact = results(torch.nn.LayerNorm(WIDTH, dtype=torch.float64), x.cpu().double(), dy.cpu().double())
+    assert (y.dtype, dx.dtype) == (torch.float32, dtype)
+    tolerances = (1e-5, torch.finfo(dtype).eps, 1e-5, 1e-5)
+    for got, expected, tolerance in zip((y, dx, dweight, dbias), exact, tolerances, strict=True):
+        check_close(got, expected, tolerance)
+
+
+def test_autocast_does_not_round_float64():
+    with torch.autocast("cpu"), pytest.raises(TypeError, match="input must be a float32 tensor, got torch.float64"):
+        LayerNorm(4)(torch.ones(4).double())
+
+
 def test_loads_are_coalesced_and_the_sum_needs_no_atomics(cuda_compiler):
     with lockstep() as run:
         results(LayerNorm(WIDTH), rand(130, WIDTH), rand(130, WIDTH))
