@@ -13,6 +13,8 @@ SLIPS = [  # the exercise, a part of its solution, a slip in its place, and word
     ("merge_moments", " + gap**2 * count_a * count_b / count", "", "gap between"),
     ("partial_weight_gradients", "p::programs", "p : len(dy) - len(dy) % programs : programs", "last rows"),
     ("rms_norm_rows", " / 40.0", "", "not divided by the width"),
+    ("rms_norm_rows", "40", "128", "divided by the lesson's WIDTH"),
+    ("rms_norm_rows", "wp.tile_store", "if lane == 0:\n        wp.tile_store", "tile operation stands under an `if`"),
     ("rms_norm_rows", "wp.tile_store(y[row], values * scale)", BY_EACH_LANE, "sectors loaded per row: 10"),
     ("directions_backward", " - unit * wp.dot(g, unit)", "", "length is taken for a constant"),
     ("directions_backward", "wp.atomic_add(dgain, 0, ", "dgain[0] = dgain[0] + (", "race"),

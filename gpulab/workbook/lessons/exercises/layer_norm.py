@@ -25,6 +25,7 @@ from gpulab.workbook.measure.checks import as_array, check_close
 
 Moments = tuple[int, float, float]
 RMS_WIDTH = 40  # more than a warp, and a whole number of sectors
+LESSON_WIDTH = 128  # the lesson's WIDTH, which a copy of its kernel brings along
 MARGIN = 2**17  # values on each side of a Triton kernel's tensors: more than rows * width * COLUMNS
 NO_SOFTMAX = -7.0  # what a Triton kernel's output holds until it is written
 
@@ -111,6 +112,11 @@ class RmsNormRows(BareKernelExercise):
         mean_square = np.mean(x**2, axis=1, keepdims=True)
         yield "The mean is subtracted, and RMSNorm keeps it.", self.expected(x - x.mean(1, keepdims=True), eps)
         yield "The sum of the squares is not divided by the width.", x / np.sqrt(RMS_WIDTH * mean_square + eps)
+        yield (
+            f"The sum of the squares is divided by the lesson's WIDTH, {LESSON_WIDTH}. "
+            f"These rows have {RMS_WIDTH} values.",
+            x / np.sqrt(RMS_WIDTH * mean_square / LESSON_WIDTH + eps),
+        )
         yield "eps is left out.", x / np.sqrt(mean_square)
         yield "eps belongs inside the square root.", x / (np.sqrt(mean_square) + eps)
         yield "The square root is missing.", x / (mean_square + eps)
