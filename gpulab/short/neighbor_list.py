@@ -1,9 +1,8 @@
-"""The atoms are wrapped into their periodic cell, and sorted into bins as wide as the cutoff. A thread for each atom
-searches the 27 bins around each of its images: once to count its pairs, and once to write them. torch computes the
-vectors, and so autograd supplies the gradients. Both work in float64, because long vectors cancel across a cell.
+"""Atoms are wrapped into their cell, and sorted into bins as wide as the cutoff. A thread for each atom searches
+the bins twice: to count its pairs, and to write them. torch computes the vectors, so autograd supplies gradients.
 
 Limits, all checked: float32; a cutoff from 1e-15 to 1e15; 32,768 systems; 30 million pairs; atoms and cells within
-10,000 cutoffs of the origin; cells at least a tenth of the cutoff thick. A CPU uses one core, and CUDA waits.
+10,000 cutoffs of the origin; periodic axes at least a tenth of the cutoff thick. A CPU uses one core, and CUDA waits.
 """
 
 import functools
@@ -118,10 +117,11 @@ def launch(kernel: wp.Kernel, threads: int, device: torch.device, *inputs: objec
 
 def sort_atoms(positions: torch.Tensor, cutoff: float, cells: Any, pbc: Any, batch: Any) -> tuple[Atoms, torch.Tensor]:
     """Wrap the atoms into their cell, and sort them by bin. Also returns the whole cells that each was moved by."""
-    inverses = torch.linalg.inv_ex(cells).inverse
+    inverses = torch.linalg.pinv(cells)  # unlike `inv`, it allows the zero vector of an open axis
     reach = cutoff * inverses.norm(dim=1)  # as a fraction of the cell's thickness
-    if not (reach <= 10).all():
-        raise ValueError(f"cell must be at least a tenth of cutoff={cutoff} thick: give an open axis a vector too")
+    flat = torch.linalg.matrix_rank(cells) < pbc.sum(1)  # `pinv` hides a thickness of zero
+    if flat.any() or (reach[pbc] > 10).any():
+        raise ValueError(f"cell must be at least a tenth of cutoff={cutoff} thick along each periodic axis")
     fractions = (positions[:, None] @ inverses[batch])[:, 0]
     wraps = fractions.floor() * pbc[batch]
     wrapped = positions - (wraps[:, None] @ cells[batch])[:, 0]
@@ -146,18 +146,15 @@ def check_tensor(name: str, value: Any, dtype: torch.dtype, last_sizes: tuple[in
 
 
 def parse_systems(positions: Any, cutoff: float, cell: Any, pbc: Any, batch: Any) -> tuple[torch.Tensor, ...]:
-    """Returns a cell and three flags for each system, and each atom's system."""
+    """Returns each system's cell, with zero vectors on its open axes, its three flags, and each atom's system."""
     check_tensor("positions", positions, torch.float32, (3,), 2)
     if not (isinstance(cutoff, int | float) and 1e-15 <= cutoff <= 1e15):
         raise ValueError(f"cutoff must be a Python number from 1e-15 to 1e15, got {cutoff!r}")
     pbc = torch.as_tensor(cell is not None if pbc is None else pbc, device=positions.device).bool()
     if cell is None and pbc.any():
         raise ValueError("pbc asks for a periodic axis, got cell=None")
-    if cell is None:  # with three open axes, any cell will do
-        cell = cutoff * torch.eye(3).to(positions)
+    cell = positions.new_zeros(3, 3) if cell is None else cell
     check_tensor("cell", cell, torch.float32, (3, 3), 2, 3)
-    if not (cell.abs().sum(-2) <= MAX_CUTOFFS * cutoff).all():
-        raise ValueError(f"cell must be finite, and within {MAX_CUTOFFS:,} cutoffs of the origin")
     if batch is None and cell.numel() == 9:
         batch = positions.new_zeros(len(positions), dtype=torch.int64)
     check_tensor("batch", batch, torch.int64, (len(positions),), 1)
@@ -166,6 +163,9 @@ def parse_systems(positions: Any, cutoff: float, cell: Any, pbc: Any, batch: Any
         raise ValueError(f"batch must name systems from 0 to {MAX_SYSTEMS - 1:,}, and cell must hold each one's cell")
     if pbc.shape not in ((), (3,), (systems, 3)):
         raise ValueError(f"pbc must be a bool, three bools or ({systems}, 3) bools, got shape {tuple(pbc.shape)}")
+    cell = torch.where(pbc[..., None], cell, 0)
+    if not (cell.abs().sum(-2) <= MAX_CUTOFFS * cutoff).all():
+        raise ValueError(f"cell must be finite, and within {MAX_CUTOFFS:,} cutoffs of the origin")
     return cell.double().expand(systems, 3, 3), pbc.expand(systems, 3), batch.contiguous()
 
 
@@ -175,7 +175,7 @@ def neighbor_list(
     """Every pair of atoms at a distance `< cutoff`, in both directions. `cell` is `(3, 3)` or `(B, 3, 3)`, with the
     lattice vectors in rows. `pbc` is a bool, three bools or `(B, 3)`, and `batch` names each atom's system."""
     cells, pbc, batch = parse_systems(positions, cutoff, cell, pbc, batch)
-    positions = positions.double()
+    positions = positions.double()  # since a short vector across a cell is the difference of long ones
     wp.init()
     atoms, wraps = sort_atoms(positions.detach(), cutoff, cells.detach().contiguous(), pbc, batch)
     counts = torch.empty_like(batch)

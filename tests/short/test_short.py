@@ -38,7 +38,7 @@ def test_the_ball_query_agrees_with_scipy(device, kind, size, radius, cap, radii
     check_ball_query(indices, points, queries, radius, truncated=truncated)
 
 
-@pytest.mark.parametrize("case", sorted(test_neighbor_list.CASES.keys() - {"slab"}))
+@pytest.mark.parametrize("case", sorted(test_neighbor_list.CASES))
 def test_the_neighbor_lists_known_traps(case, every_build):
     x, cutoff, diagonal, options, expected = test_neighbor_list.CASES[case]
     positions = torch.tensor([[value, 0, 0] for value in x], device=every_build).float().view(-1, 3)
@@ -68,6 +68,18 @@ def test_the_neighbor_list_agrees_with_ase(device, sizes, cutoff, seed):
         local, here, atoms = (batch == system).cumsum(0) - 1, batch[i] == system, positions[batch == system]
         pairs = local[result.edge_index[:, here]]
         check_periodic_neighbors(pairs, result.shifts[here], atoms, cutoff, cells[system], pbc[system])
+
+
+@pytest.mark.parametrize("open_row", [0, 1e-3, 1e9, math.nan])
+@pytest.mark.parametrize("pbc", [(True, True, False), (False, True, False), (False, False, False)])
+def test_the_vector_of_an_open_axis_is_ignored(device, pbc, open_row):
+    positions = 12 * rand(60, 3, device=device) - 6
+    skewed = torch.tensor([[4, 0.5, 1], [-1.5, 2, 0.7], [0.3, 1, 5]], device=device)
+    periodic = torch.tensor(pbc, device=device)[:, None]
+    result = neighbor_list(positions, 3.0, cell=skewed.where(periodic, open_row), pbc=pbc)
+    check_periodic_neighbors(result.edge_index, result.shifts, positions, 3.0, skewed, pbc)
+    i, j = result.edge_index
+    torch.testing.assert_close(result.vectors, positions[j] - positions[i] + result.shifts.float() @ skewed)
 
 
 def test_a_huge_cell_rounds_no_pair_away(device):
@@ -104,6 +116,7 @@ def test_side_stream(cuda):
 
 
 P, C, B = rand(4, 3), torch.eye(3), torch.tensor([0, 0, 1, 1])
+TILTED = torch.tensor([[9000.0, 0, 9000], [0, 0, 0], [0, 0, 0]])
 
 
 @pytest.mark.parametrize(
@@ -135,10 +148,14 @@ def test_the_ball_query_enforces_its_limits(change, message):
         ({"cutoff": -1}, "cutoff must be"),
         ({"cutoff": None}, "cutoff must be"),
         ({"cell": C, "pbc": [True, False]}, "pbc must be"),
-        ({"positions": P + 9000 * C[2], "cell": C + 5 * C[2, :, None] * C[0], "pbc": [True, True, False]}, "wrapped"),
+        ({"positions": P + 4000 * C[2] - 5000 * C[0], "cell": TILTED, "pbc": [True, False, False]}, "wrapped"),
         ({"cell": C[0]}, "cell must be a torch.float32"),
         ({"cell": 0 * C}, "thick"),
-        ({"cell": 0.09 * C}, "thick"),
+        ({"cell": 0.09 * C}, "thick along each periodic axis$"),
+        ({"cell": 0.09 * C, "pbc": [False, True, False]}, "thick"),
+        ({"cell": C[[0, 0, 2]], "pbc": [True, True, False]}, "thick"),
+        ({"cell": C * C[0], "pbc": [True, True, False]}, "thick"),
+        ({"cell": C * math.nan}, "cell must be finite"),
         ({"cell": 1e5 * C}, "10,000 cutoffs"),
         ({"pbc": True}, "cell=None"),
         ({"cell": C.expand(2, 3, 3)}, "batch must be"),
