@@ -5,7 +5,14 @@ from ase.build import bulk
 from ase.neighborlist import neighbor_list
 
 from gpulab.workbook.data.structures import Structure
-from gpulab.workbook.lessons.figures.neighbor_list import draw_neighborhood
+from gpulab.workbook.lessons.figures.neighbor_list import (
+    batch_table,
+    draw_batch_times,
+    draw_neighborhood,
+    profile_table,
+)
+from gpulab.workbook.measure.profiling import Breakdown
+from gpulab.workbook.measure.timing import Measurement, Timings
 from tests.lessons.answers import assert_slip_is_named, assert_solved
 
 SLIPS = [  # the exercise, a part of its solution, a slip in its place, and words that must name the slip
@@ -41,3 +48,29 @@ def test_the_picture_of_a_crystal_has_the_periodic_images():
     atoms, neighbors = (len(dots.get_offsets()) for dots in plt.gca().collections)
     plt.close()
     assert (atoms, neighbors) == (2, (neighbor_list("i", diamond, 5.0) == 0).sum())
+
+
+def test_only_batches_that_ran_with_both_searches_are_shown():
+    runs = [
+        Measurement("dense", size=1, seconds=[0.004]),
+        Measurement("gpulab", size=1, seconds=[0.003]),
+        Measurement("dense", size=2, seconds=[0.008]),
+        Measurement("gpulab", size=2, status="over budget"),
+    ]
+    names, times = ["a", "b", "c", "d"], {"b": Timings(runs, "a CPU")}
+    table = batch_table(names, times, "")
+    assert table.header[1:4] == ["ALA2 published", "b here", "CLN published"]
+    assert [row[2] for row in table.rows[:2]] == ["4.0 / 3.0", ""]
+    assert [row[-1] for row in table.rows[:2]] == ["124.3 / 17.1", "– / 18.8"]
+
+    draw_batch_times(names, times)
+    panels = plt.gcf().axes
+    plt.close()
+    assert [len(axes.get_lines()) for axes in panels] == [2, 4, 2, 2]
+    assert [line.get_xydata().tolist() for line in panels[1].get_lines()[2:]] == [[[1, 4]], [[1, 3]]]
+
+
+def test_the_matrix_products_stand_beside_the_published_linear():
+    profile = Breakdown({"matrix products": 3.0, "search": 1.0}, {}, 0, "a CPU")
+    table = profile_table({name: [profile, profile] for name in "abc"}, "")
+    assert table.rows[1][1:] == ["share of matrix products", "75.0% → 75.0%", "", "80.0% → 94.9%"]

@@ -1,15 +1,13 @@
 """The figures and the long tables of lesson 4."""
 
 import itertools
-import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import matplotlib.pyplot as plt
 import numpy as np
 import torch
 from matplotlib.axes import Axes
-from matplotlib.lines import Line2D
 from matplotlib.patches import Circle, Polygon
 
 from gpulab import neighbor_list
@@ -23,6 +21,7 @@ from gpulab.workbook.show.plots import COLORS, color_of, log_axes
 BLUE, ORANGE, GREY = COLORS[0], COLORS[1], "#BBBBBB"
 CONTENDERS = {"before": "dense", "after": "gpulab"}  # what stands for each here
 PUBLISHED_COLORS = {"before": "#882255", "after": "#44AA99"}
+GROUP_NAMES = {"linear": "matrix products"}  # the lessons' name for a row of the published profile
 
 
 def dots(axes: Axes, points: np.ndarray, **style: Any) -> None:
@@ -97,7 +96,8 @@ def profile_table(profiles: Mapping[str, list[Breakdown]], caption: str) -> Tabl
     rows = []
     for (name, pair), (case, shares) in zip(profiles.items(), published.SHARES.items(), strict=True):
         first = [name, case]
-        for group, theirs in shares.items():
+        for row, theirs in shares.items():
+            group = GROUP_NAMES.get(row, row)
             here = " → ".join(f"{profile.share(group):.1%}" for profile in pair)
             there = f"{theirs[0]}% → {theirs[1]}%" if theirs else "not listed"
             rows.append([first[0], f"share of {group}", here, first[1], there])
@@ -106,55 +106,65 @@ def profile_table(profiles: Mapping[str, list[Breakdown]], caption: str) -> Tabl
     return Table(["input here", "", "here: before → after", "published input", "before → after"], rows, caption)
 
 
-def milliseconds(timings: Timings, name: str) -> list[float]:
-    """NaN at the batch sizes that did not run."""
-    return [1e3 * measurement.median for measurement in timings.series(name)]
+def paired_milliseconds(timings: Timings) -> dict[int, tuple[float, float]]:
+    """Before and after, at each batch size where both ran. One without the other compares nothing."""
+    pairs = zip(*(timings.series(contender) for contender in CONTENDERS.values()), strict=True)
+    return {
+        int(before.size): (1e3 * before.median, 1e3 * after.median)
+        for before, after in pairs
+        if before.status == after.status == "ok"
+    }
 
 
-def draw_batch_times(times: Mapping[str, Timings]) -> None:
-    """`times` has a sweep over the published batch sizes for each published molecule, in their order."""
-    figure, panels = plt.subplots(1, len(times), figsize=(11, 4.6), sharey=True)
-    for axes, (name, timings), (molecule, theirs) in zip(
-        panels, times.items(), published.MILLISECONDS.items(), strict=True
-    ):
-        for when, contender in CONTENDERS.items():
+def draw_batch_times(names: Iterable[str], times: Mapping[str, Timings]) -> None:
+    """`names` stand for the published molecules, in their order. `times` has a sweep for some of those names."""
+    figure, panels = plt.subplots(1, len(published.MILLISECONDS), figsize=(11, 4.6), sharey=True)
+    for axes, name, (molecule, theirs) in zip(panels, names, published.MILLISECONDS.items(), strict=True):
+        for when, color in PUBLISHED_COLORS.items():
             sizes = published.BATCH_SIZES[: len(theirs[when])]
-            axes.plot(
-                sizes, theirs[when], "s--", markersize=4, color=PUBLISHED_COLORS[when], label=f"published, {when}"
-            )
-            axes.plot(
-                published.BATCH_SIZES,
-                milliseconds(timings, contender),
-                "o-",
-                markersize=9 if when == "before" else 4,  # so that both show where they coincide
-                color=color_of(contender),
-                label=f"measured, {when} ({contender})",
-            )
-        axes.set(title=name if name == molecule else f"{name} (published: {molecule})", xlabel="batch size")
+            axes.plot(sizes, theirs[when], "s--", markersize=4, color=color, label=f"published, {when}")
+        if name in times:
+            draw_measured_times(axes, times[name])
+        stands_in = name in times and name != molecule
+        axes.set(title=f"{name} (published: {molecule})" if stands_in else molecule, xlabel="batch size")
         axes.set_xlim(0.7, 1500)
     for axes in panels:
         log_axes(axes)
     panels[0].set_ylabel("milliseconds per inference")
-    lines: list[Line2D] = sorted(panels[0].get_lines(), key=lambda line: "measured" in str(line.get_label()))
-    figure.legend(handles=lines, loc="outside upper center", ncols=4)
+    lines = {line.get_label(): line for axes in panels for line in axes.get_lines()}
+    figure.legend(handles=list(lines.values()), loc="outside upper center", ncols=4)
 
 
-def batch_table(times: Mapping[str, Timings], caption: str) -> Table:
-    """The numbers that `draw_batch_times` draws."""
-    columns = {}
-    for (name, timings), (molecule, theirs) in zip(times.items(), published.MILLISECONDS.items(), strict=True):
-        columns[f"{name} here"] = [milliseconds(timings, contender) for contender in CONTENDERS.values()]
-        columns[f"{molecule} published"] = [theirs[when] for when in CONTENDERS]
+def draw_measured_times(axes: Axes, timings: Timings) -> None:
+    pairs = paired_milliseconds(timings)
+    for side, (when, contender) in enumerate(CONTENDERS.items()):
+        axes.plot(
+            list(pairs),
+            [pair[side] for pair in pairs.values()],
+            "o-",
+            markersize=9 if when == "before" else 4,  # so that both show where they coincide
+            color=color_of(contender),
+            label=f"measured, {when} ({contender})",
+        )
+
+
+def batch_table(names: Iterable[str], times: Mapping[str, Timings], caption: str) -> Table:
+    """The numbers that `draw_batch_times` draws. What was not measured here is left blank."""
+    columns: dict[str, dict[int, tuple[float | None, ...]]] = {}
+    for name, (molecule, theirs) in zip(names, published.MILLISECONDS.items(), strict=True):
+        if name in times:
+            columns[f"{name} here"] = {**paired_milliseconds(times[name])}
+        padded = itertools.zip_longest(published.BATCH_SIZES, theirs["before"], theirs["after"])
+        columns[f"{molecule} published"] = {size: (before, after) for size, before, after in padded}
     rows = [
-        [size, *(before_and_after(pair, row) for pair in columns.values())]
-        for row, size in enumerate(published.BATCH_SIZES)
+        [size, *(before_and_after(column.get(size, ())) for column in columns.values())]
+        for size in published.BATCH_SIZES
     ]
     return Table(["batch", *columns], rows, caption)
 
 
-def before_and_after(pair: list[list[float]], row: int) -> str:
-    values = [series[row] if row < len(series) else math.nan for series in pair]
-    return " / ".join("–" if math.isnan(value) else f"{value:,.1f}" for value in values)
+def before_and_after(pair: tuple[float | None, ...]) -> str:
+    return " / ".join("–" if value is None else f"{value:,.1f}" for value in pair)
 
 
 def draw_search_times(timings: Timings, xlabel: str) -> None:
