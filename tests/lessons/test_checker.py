@@ -139,5 +139,6 @@ def test_a_tensor_made_without_a_device_gets_a_warning():
         slots = torch.arange(indices.shape[2]).to(indices.device)
         return indices.masked_fill(slots >= counts[..., None], -1)
 
-    with pytest.warns(UserWarning, match="torch.arange without `device=`"):
+    with pytest.warns(UserWarning, match="torch.arange without `device=`") as caught:
         check_exercise(from_zero_padded)
+    assert len(caught) == 1

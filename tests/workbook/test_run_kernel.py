@@ -114,7 +114,7 @@ def count_all(points: wp.array[wp.vec3], queries: wp.array[wp.vec3], radius: flo
             counts[q] = counts[q] + 1
 
 def count_in_balls(points, queries, radius):
-    counts = torch.zeros(len(queries), dtype=torch.int32)
+    counts = torch.zeros(len(queries), dtype=torch.int32, device=queries.device)
     run_kernel(count_all, len(points), points, queries, radius, counts)
     return counts
 check_exercise(count_in_balls)"""

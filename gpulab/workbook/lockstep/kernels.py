@@ -18,7 +18,7 @@ import torch
 kept: weakref.WeakKeyDictionary[Any, tuple[object, dict[Any, Any]]] = weakref.WeakKeyDictionary()
 load_numbers = itertools.count(step=10**6)
 ADVICE = {  # for the compiler's messages that do not say what to write
-    r"wp\.tile\(.*'Reference' object": "wp.tile cannot take an array's element. Put it in a variable first.",
+    r"wp\.tile\(.*'Reference' object": "wp.tile needs a variable. Write `value = values[i]` first.",
     r"must be the same.*float64": "A plain 2.0 is a float32. Write `wp.float64(2.0)`, and `x * x` for `x**2.0`.",
     r"'Var' has no len": "A shape or a vector cannot be unpacked in a kernel. Take its parts with `[0]` and `[1]`.",
     r"`tid` is not an attribute": "Call it: `wp.tid()`.",

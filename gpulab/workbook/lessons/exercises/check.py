@@ -70,7 +70,7 @@ def try_every_size(exercise: Exercise, answer: Any) -> list[Limit]:
     limits: list[Limit] = []
     for seed, (size, _) in enumerate(itertools.product(exercise.sizes, range(TRIES))):
         inputs = exercise.inputs(Draw(seed, device), size)
-        work = try_once(exercise, answer, inputs, in_lockstep)
+        work = try_once(exercise, answer, inputs, in_lockstep, warns=seed == 0)  # one warning is enough
         if isinstance(exercise, KernelExercise) and work is not None and size == exercise.sizes[-1]:
             require(work.launches, f"{exercise.name} breaks a rule: it launches no kernel")
             limits = list(exercise.budget(work, **inputs))
@@ -78,9 +78,9 @@ def try_every_size(exercise: Exercise, answer: Any) -> list[Limit]:
     return limits
 
 
-def try_once(exercise: Exercise, answer: Any, inputs: Inputs, in_lockstep: bool) -> Counts | None:
+def try_once(exercise: Exercise, answer: Any, inputs: Inputs, in_lockstep: bool, warns: bool) -> Counts | None:
     copies = {name: value.clone() if isinstance(value, torch.Tensor) else value for name, value in inputs.items()}
-    rules = contextlib.nullcontext() if isinstance(exercise, BareKernelExercise) else rules_of(exercise)
+    rules = contextlib.nullcontext() if isinstance(exercise, BareKernelExercise) else rules_of(exercise, warns)
     try:
         with lockstep(max_steps=MAX_STEPS) if in_lockstep else contextlib.nullcontext() as run, rules:
             got = exercise.call(answer, **copies)

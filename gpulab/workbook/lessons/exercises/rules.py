@@ -50,6 +50,10 @@ class OpWatcher(TorchDispatchMode):
 class HostWatcher(TorchFunctionMode):
     """Sees the ways out of torch, which are no ops on a CPU."""
 
+    def __init__(self, warns: bool) -> None:
+        super().__init__()
+        self.warns = warns
+
     def __torch_function__(self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = getattr(function, "__name__", "")
         if name == "to" and any(isinstance(arg, str) and arg == "cpu" for arg in [*args, *(kwargs or {}).values()]):
@@ -57,7 +61,7 @@ class HostWatcher(TorchFunctionMode):
         if name in TO_THE_HOST:
             way = "turning a tensor into a NumPy array" if name == "__array__" else f"`.{name}()`"
             raise BrokenRule(f"{way} brings the values to the host, which must wait for them. Keep them on the device")
-        if function in MAKERS and "device" not in (kwargs or {}):
+        if self.warns and function in MAKERS and "device" not in (kwargs or {}):
             warnings.warn(
                 f"torch.{name} without `device=` makes a tensor on the CPU, which fails when the inputs are on a GPU.",
                 stacklevel=2,
@@ -84,9 +88,9 @@ def what_torch_may_do(exercise: KernelExercise) -> str:
 
 
 @contextlib.contextmanager
-def rules_of(exercise: Exercise) -> Iterator[None]:
+def rules_of(exercise: Exercise, warns: bool) -> Iterator[None]:
     if exercise.forbids_loops_and_waits or isinstance(exercise, KernelExercise):
-        with HostWatcher(), OpWatcher(exercise):
+        with HostWatcher(warns), OpWatcher(exercise):
             yield
     else:
         yield
