@@ -56,12 +56,13 @@ def after_failure(kernel: Any, error: Exception) -> Exception:
     if explained := cache_error(error):
         return explained
     message = str(error.args[0]) if error.args else ""
-    explained_already = hasattr(error, "__notes__")  # inside lockstep, an error comes through here twice
-    if message.startswith("Error while parsing function") and not explained_already:
+    if message.startswith("Error while parsing function"):
         kernel.module._live_kernels.discard(kernel)
         kernel.module.mark_modified()  # which also forgets the failed build
         if isinstance(error, KeyError):  # an unknown name, and a KeyError would print its line breaks as \n
             return wp.WarpCodegenError(message)
+        if hasattr(error, "__notes__"):  # inside lockstep it comes here twice: for the kernel's twin, then for itself
+            return error.with_traceback(None)
         if found := re.search(r"mutating a constant (\w+)", message):
             error.add_note(
                 f"Give `{found[1]}` a type where you first set it, as in `{found[1]} = int(0)` or `float(0.0)`."
