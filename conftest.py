@@ -50,6 +50,14 @@ def cuda() -> torch.device:
     return torch.device("cuda", 0)
 
 
+@pytest.fixture
+def real_cuda(cuda: torch.device) -> torch.device:
+    """For what `make test-pretend-gpu` cannot show."""
+    if "tests.pretend_gpu" in sys.modules:
+        pytest.skip("needs real hardware, and this GPU is pretended")
+    return cuda
+
+
 @pytest.fixture(scope="session")
 def cuda_compiler() -> None:
     if reason := obstacle():
@@ -103,6 +111,25 @@ def pytest_collectstart(collector: pytest.Collector) -> None:
     """Times and hardware are shown as HTML or pictures. All printed text is compared exactly."""
     if hasattr(collector, "skip_compare"):
         collector.skip_compare += ("text/html", "stderr")
+
+
+def uses_cuda(item: pytest.Item) -> bool:
+    """It names the fixture, or has a parameter such as "cuda" or "torch on cuda"."""
+    parameters = item.callspec.params.values() if hasattr(item, "callspec") else ()
+    by_parameter = any(isinstance(value, str) and value.endswith("cuda") for value in parameters)
+    return by_parameter or "cuda" in getattr(item, "fixturenames", ())
+
+
+def pytest_itemcollected(item: pytest.Item) -> None:
+    if uses_cuda(item):
+        item.add_marker("cuda")
+    if hasattr(item, "cell"):
+        item.add_marker("lesson")
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    config.addinivalue_line("markers", "cuda: runs on a GPU. Tests get it by using the fixture of that name.")
+    config.addinivalue_line("markers", "lesson: a cell of a notebook.")
 
 
 def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:

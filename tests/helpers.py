@@ -7,6 +7,7 @@ import pytest
 import torch
 
 ROOT = Path(__file__).parents[1]
+PRETENDED = "tests.pretend_gpu" in sys.modules
 
 
 def run_python(code, *args, cwd=ROOT, timeout=400, **environment):

@@ -1,0 +1,13 @@
+"""Python runs this file when it starts, so the lessons' kernels and the tests' subprocesses get the GPU too."""
+
+import os
+import traceback
+
+try:
+    from tests.pretend_gpu import libraries, ops, runtime, tensors
+
+    for part in (tensors, ops, runtime, libraries):
+        part.install()
+except Exception:  # Python would go on without the GPU, and every CUDA test would skip
+    traceback.print_exc()
+    os._exit(1)
