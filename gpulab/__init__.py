@@ -2,6 +2,7 @@
 
 from gpulab.layers.layer_norm import LayerNorm, replace_layer_norms
 
+__version__ = "0.2.0"
 __all__ = [
     "BallQuery",
     "LayerNorm",

@@ -60,8 +60,7 @@ def lab(options: argparse.Namespace) -> int:
 
 def doctor(options: argparse.Namespace) -> int:
     findings = examine()
-    for finding in findings:
-        print(f"{'works' if finding.works else 'no':<6} {finding.name:<19} {finding.detail}")
+    print(*findings, sep="\n")
     return int(options.strict and not all(finding.works for finding in findings))
 
 

@@ -20,6 +20,9 @@ class Finding(NamedTuple):
     works: bool
     detail: str
 
+    def __str__(self) -> str:
+        return f"{'works' if self.works else 'no':<6} {self.name:<19} {self.detail}"
+
 
 def driver_version() -> str | None:
     if shutil.which("nvidia-smi") is None:
@@ -32,7 +35,7 @@ def driver_version() -> str | None:
 def torch_on_cuda() -> str:
     driver = driver_version()
     if torch.cuda.is_available():
-        return f"{torch.cuda.get_device_name()}, driver {driver}"
+        return f"{torch.cuda.get_device_name()}, driver {driver or 'unknown'}"
     if driver is None:
         raise RuntimeError("no NVIDIA driver answers. Every lesson runs on the CPU; for a GPU see docs/gpu-setup.md")
     built = f"for CUDA {torch.version.cuda}" if torch.version.cuda else "for the CPU only"
@@ -60,7 +63,9 @@ def warp_on(device: str) -> str:
 
         with compiling():  # which starts Warp quietly
             toolkit = warp.get_cuda_toolkit_version() or (13, 0)
-        if advice := warp_driver_advice(toolkit, driver_version()):
+        driver = driver_version()
+        # A container may have a driver, but no nvidia-smi to name it.
+        if (driver or not torch.cuda.is_available()) and (advice := warp_driver_advice(toolkit, driver)):
             raise RuntimeError(advice)
         torch_on_cuda()
     points = torch.eye(3, device=device)
@@ -69,12 +74,15 @@ def warp_on(device: str) -> str:
 
 
 def layer_norm_on(backend: str, device: str) -> str:
-    x = torch.randn(4, 128, device=device)
-    y = gpulab.LayerNorm(128, device=device, backend=backend)(x)
-    torch.testing.assert_close(y, torch.nn.functional.layer_norm(x, (128,)), atol=1e-4, rtol=1e-4)
-    return f"{backend} {importlib.metadata.version(backend)} " + (
-        "on CUDA" if device == "cuda" else "in the interpreter: right, but slow"
-    )
+    """Both passes, since a library may compile each one's kernels only when it first runs."""
+    x, dy = torch.randn(4, 128, device=device, requires_grad=True), torch.randn(4, 128, device=device)
+    results = []
+    for layer in (gpulab.LayerNorm(128, device=device, backend=backend), torch.nn.LayerNorm(128, device=device)):
+        y = layer(x)
+        results.append([y, *torch.autograd.grad(y, [x, *layer.parameters()], dy)])
+    torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4)
+    where = "on CUDA" if device == "cuda" else "in the interpreter: right, but slow"
+    return f"{backend} {importlib.import_module(backend).__version__} {where}"
 
 
 def graph_library_on(backend: str, package: str, device: str) -> str:

@@ -1,7 +1,6 @@
 """Join a layer's source files into one that can be pasted anywhere."""
 
 import ast
-import importlib.metadata
 import io
 import re
 import sys
@@ -9,6 +8,7 @@ import tokenize
 from pathlib import Path
 from typing import NamedTuple
 
+from gpulab import __version__
 from gpulab.bundle import BUNDLE, PACKAGE
 
 SEARCH = ("search/cpu", "search/launch", "search/checks", "search/packs", "search/tally", "search/cells")
@@ -27,7 +27,7 @@ NEIGHBOR_LIST = (
 LAYERS = {
     "ball_query": SEARCH + BALL_QUERY,
     "neighbor_list": SEARCH + NEIGHBOR_LIST,
-    "layer_norm": ("layer_norm_triton", "layer_norm"),
+    "layer_norm": ("layer_norm_triton", "layer_norm_engine", "layer_norm"),
 }
 USES = {
     "ball_query": "indices, counts, truncated = ball_query(points, queries, radius=0.1, max_points=32)",
@@ -116,7 +116,7 @@ def opening(layer: str, sources: list[Source], about: str) -> str:
     tested = " and ".join(f"{name} {pins[name]}" for name in ["torch", "warp-lang"][: 1 + uses_warp])
     copyright_line = next(line for line in (BUNDLE / "LICENSE").read_text().splitlines() if "Copyright" in line)
     header = (
-        f"{layer} from gpulab {importlib.metadata.version('gpulab')}, tested with {tested}.\n"
+        f"{layer} from gpulab {__version__}, tested with {tested}.\n"
         f"{copyright_line}. MIT License.\n\n    {USES[layer]}\n\n{about}"
     )
     return f"{as_comment(header)}\n\n{imports}{WARP_CHECK * uses_warp}"

@@ -1,3 +1,4 @@
+import importlib.metadata
 import re
 import subprocess
 import sys
@@ -67,7 +68,7 @@ def test_a_file_survives_ruff_and_runs_without_gpulab(tmp_path, layer, export, c
 @every_file
 def test_a_file_opens_with_its_version_and_use(layer, export, checks):
     header = export(layer).split("\n\n")[0]
-    assert header.startswith(f"# {layer} from gpulab {PROJECT['version']}, tested with torch 2.")
+    assert header.startswith(f"# {layer} from gpulab {importlib.metadata.version('gpulab')}, tested with torch 2.")
     assert "MIT License" in header and re.search(r"\n#     .* = \w+\(", header)
     assert export is export_short or f"{len(LAYERS[layer])}. " in header
 

@@ -1,6 +1,6 @@
 """Sphinx's settings for `make site`. The pages are the repository's own files, so their relative links hold."""
 
-import tomllib
+import re
 from pathlib import Path
 
 from sphinx.application import Sphinx
@@ -8,7 +8,7 @@ from sphinx.application import Sphinx
 HERE = Path(__file__).parent
 
 project = "gpulab"
-release = tomllib.loads((HERE.parent / "pyproject.toml").read_text())["project"]["version"]
+release = re.findall(r'__version__ = "(.+)"', (HERE.parent / "gpulab/__init__.py").read_text())[0]
 
 # The last of these puts MathJax into the site, so that reading it needs no other server.
 extensions = ["myst_nb", "sphinx_copybutton", "sphinx-mathjax-offline"]

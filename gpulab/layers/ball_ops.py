@@ -47,8 +47,7 @@ def kernel_and_grid(
     return kernels.first, grid_for(points, batch, radius)
 
 
-@torch.library.custom_op(f"{OP_NAMESPACE}::ball_query", mutates_args=())
-def ball_query_op(
+def search_balls(
     points: torch.Tensor,
     points_batch: torch.Tensor | None,
     queries: torch.Tensor,
@@ -94,10 +93,17 @@ def empty_results(points: Any, _: Any, queries: torch.Tensor, *options: Any) -> 
     return tuple(allocate(shape, dtype, queries.device) for shape, dtype in layouts)
 
 
+ball_query_op = torch.library.custom_op(f"{OP_NAMESPACE}::ball_query", search_balls, mutates_args=())
 ball_query_op.register_fake(empty_results)
+# A `PointIndex` keeps what its search builds. The tag makes the compiler run that search between its CUDA graphs,
+# whose memory nothing may keep.
+indexed_query_op = torch.library.custom_op(
+    f"{OP_NAMESPACE}::indexed_ball_query", search_balls, mutates_args=(), tags=[torch.Tag.cudagraph_unsafe]
+)
+indexed_query_op.register_fake(empty_results)
 
 
-@torch.library.custom_op(f"{OP_NAMESPACE}::ball_pairs", mutates_args=())
+@torch.library.custom_op(f"{OP_NAMESPACE}::ball_pairs", mutates_args=(), tags=[torch.Tag.cudagraph_unsafe])
 def ball_pairs_op(
     points: torch.Tensor,
     points_batch: torch.Tensor | None,

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from gpulab.layers.ball_ops import ball_pairs_op, ball_query_op
+from gpulab.layers.ball_ops import ball_pairs_op, ball_query_op, indexed_query_op
 from gpulab.layers.balls import overflow_scale
 from gpulab.layers.point_index import POINTS_PADDING, QUERIES_PADDING, Cloud, PointIndex, parse_cloud, set_padding_aside
 from gpulab.layers.search.checks import check_count, check_length, search_dtype
@@ -95,7 +95,8 @@ def ball_query(
     probes = set_padding_aside(probes, "queries_lengths", queries_lengths, QUERIES_PADDING)
     radius = check_radius(radius, cloud.rows.dtype, may_be_infinite=check_select(select) == "nearest")
     options = radius, check_count("max_points", max_points, 1, MAX_POINTS), select
-    indices, counts, truncated = ball_query_op(cloud.rows, cloud.batch, probes.rows, probes.batch, *options)
+    op = indexed_query_op if isinstance(points, PointIndex) else ball_query_op
+    indices, counts, truncated = op(cloud.rows, cloud.batch, probes.rows, probes.batch, *options)
     if queries.ndim == 3:
         shape = queries.shape[:2]
         cloud_starts = torch.arange(shape[0], device=queries.device)[:, None, None] * cloud.given.shape[1]

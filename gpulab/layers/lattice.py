@@ -11,6 +11,7 @@ from gpulab.layers.search.checks import FLOATS, INTEGERS, check_tensor, holds_re
 from gpulab.layers.search.launch import KERNEL_OPTIONS, launch, set_fields
 
 MAX_IMAGES = 2**24  # of the cell, around one atom
+WORD_BITS = 63  # of an int64, without its sign
 
 Periodicity = int | Sequence[int] | Sequence[Sequence[int]] | np.ndarray | torch.Tensor | None
 
@@ -103,11 +104,21 @@ def is_three_flags(pbc: Any) -> bool:
     return all(isinstance(flag, (int, np.integer, np.bool_)) and flag in (0, 1) for flag in pbc)
 
 
+def flags_on(device: torch.device, flags: Sequence[Any]) -> torch.Tensor:
+    """A copy from the host would make a GPU wait, and no CUDA graph could capture it. So the flags travel as the
+    arguments of kernels, in the bits of whole numbers."""
+    if all(flags):
+        return torch.ones(len(flags), dtype=torch.bool, device=device)
+    groups = [flags[start : start + WORD_BITS] for start in range(0, len(flags), WORD_BITS)]
+    numbers = [sum(int(flag) << bit for bit, flag in enumerate(group)) for group in groups]
+    words = torch.stack([torch.full((1,), number, device=device) for number in numbers])
+    bits = (words >> torch.arange(WORD_BITS, device=device)) & 1
+    return bits.flatten()[: len(flags)].bool()
+
+
 def pbc_tensor(pbc: Any, device: torch.device) -> torch.Tensor:
-    if is_three_flags(pbc):  # filled in on the device, since a copy would make a GPU wait
-        if all(pbc):
-            return torch.ones(3, dtype=torch.bool, device=device)
-        return torch.stack([torch.full((), bool(flag), device=device) for flag in pbc])
+    if is_three_flags(pbc):
+        return flags_on(device, pbc)
     if isinstance(pbc, (list, tuple)) and all(isinstance(flag, int) for flag in pbc) and not set(pbc) <= {0, 1}:
         raise ValueError(f"pbc must hold only 0 and 1, got {sorted(set(pbc))}")
     try:
@@ -122,6 +133,8 @@ def pbc_tensor(pbc: Any, device: torch.device) -> torch.Tensor:
     # Cell lengths passed by mistake would all count as true. Looking would make a GPU wait, and would break a trace.
     if pbc.dtype != torch.bool and pbc.is_cpu and holds_real_values(pbc) and (pbc != pbc.bool()).any():
         raise ValueError(f"pbc must hold only 0 and 1, got {pbc.unique().tolist()}")
+    if pbc.is_cpu and device.type == "cuda" and holds_real_values(pbc):
+        return flags_on(device, pbc.flatten().tolist()).view(pbc.shape)
     return pbc.to(device, torch.bool)
 
 

@@ -2,16 +2,14 @@
 
 import contextlib
 import functools
-import importlib
 import math
-import os
-import sys
 import warnings
 from collections.abc import Sequence
 from typing import Any, TypeVar, cast
 
 import torch
 
+from gpulab.layers.layer_norm_engine import TransformerEnginePass, import_engine, kernel_failure
 from gpulab.layers.layer_norm_triton import MAX_TRITON_WIDTH, TritonPass, triton_kernels
 
 __all__ = ["LayerNorm", "replace_layer_norms"]
@@ -25,17 +23,11 @@ REMEDIES = {
     "triton": "pip install triton",
 }
 # Under this many values, "auto" uses torch. Predicted, not measured on a GPU: the way to Transformer Engine costs the
-# host about 0.1 ms more (`make host-cost`). At its worst, torch's kernel reads x and dy, 8 bytes a value, with 4 of an
-# H100's 132 processors, so at about 100 GB/s. Even that gets through a million values in that time.
-MIN_ENGINE_VALUES = 2**20
+# host about 0.7 ms more. At its worst, torch's kernel reads x and dy, 8 bytes a value, with 4 of an H100's 132
+# processors, so at about 100 GB/s. Even that gets through eight million values in that time.
+MIN_ENGINE_VALUES = 2**23
 Model = TypeVar("Model", bound=torch.nn.Module)
-
-
-def import_engine() -> None:
-    importlib.import_module("transformer_engine.pytorch")
-    version = sys.modules["transformer_engine"].__version__
-    if not version.startswith("2."):
-        raise ImportError(f"LayerNorm knows how to call the kernels of version 2, and this is {version}")
+warned: list[str] = []
 
 
 @functools.cache
@@ -47,9 +39,24 @@ def import_failure(backend: str) -> Exception | None:
     return None
 
 
-@functools.cache
-def warn_once(message: str) -> None:
-    warnings.warn(message, RuntimeWarning, stacklevel=2)
+def warn_once(fault: str) -> None:
+    if not warned:
+        warned.append(fault)
+        warnings.warn(f"LayerNorm uses torch, since Transformer Engine cannot run: {fault}.", RuntimeWarning, 2)
+
+
+def import_fault(backend: str) -> str | None:
+    if (failure := import_failure(backend)) is None:
+        return None
+    return f"its import fails ({type(failure).__name__}: {failure}). Run {REMEDIES[backend]}"
+
+
+def kernel_fault(backend: str, x: torch.Tensor, width: int) -> str | None:
+    if backend != "transformer_engine" or x.numel() == 0 or torch.compiler.is_compiling():
+        return None
+    with on_device(x), without_autocast(x):
+        failure = kernel_failure(width, x.dtype, x.device)
+    return failure and f"its kernels fail ({failure}). Run {REMEDIES[backend]}"
 
 
 def device_obstacle(backend: str, device: torch.device) -> str | None:
@@ -62,34 +69,6 @@ def device_obstacle(backend: str, device: torch.device) -> str | None:
     elif torch.cuda.get_device_capability(device) < (8, 0):
         return "the GPU is older than Ampere. Use a newer one"
     return None
-
-
-class TransformerEnginePass:
-    """Transformer Engine's two kernels, called with the arguments that its own module gives them.
-
-    The module would add nothing that we need, and it costs the host several times what torch's does.
-    The kernels keep no state, so nothing can go stale when a model is moved, copied or loaded.
-    """
-
-    def forward(
-        self, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor, eps: float
-    ) -> tuple[torch.Tensor, list[Any]]:
-        kernel = sys.modules["transformer_engine_torch"].layernorm_fwd
-        dtype = sys.modules["transformer_engine.pytorch.constants"].TE_DType[x.dtype]
-        spare_processors = int(os.environ.get("NVTE_FWD_LAYERNORM_SM_MARGIN", 0))
-        # None, None: it allocates the output, and does not quantize it. False: the weight is not stored less one.
-        y, *statistics = kernel(
-            x, weight.to(x.dtype), bias.to(x.dtype), eps, None, None, dtype, spare_processors, False
-        )
-        return y, statistics
-
-    def backward(
-        self, dy: torch.Tensor, x: torch.Tensor, weight: torch.Tensor, eps: float, saved: list[Any]
-    ) -> tuple[Any, ...]:
-        kernel = sys.modules["transformer_engine_torch"].layernorm_bwd
-        spare_processors = int(os.environ.get("NVTE_BWD_LAYERNORM_SM_MARGIN", 0))
-        mean, inverse_std = saved
-        return kernel(dy, x, mean, inverse_std, weight.to(x.dtype), spare_processors, False)
 
 
 class KernelNorm(torch.autograd.Function):
@@ -202,28 +181,26 @@ class LayerNorm(torch.nn.LayerNorm):
         """The name of the back end that would run on `x`."""
         if self.backend == "torch" or torch.jit.is_tracing():  # a trace, and so ONNX, can hold only torch's op
             return "torch"
+        width = math.prod(self.normalized_shape)
         if self.backend != "auto":
-            if obstacle := self._obstacle(check_backend(self.backend), x):
-                raise RuntimeError(
-                    f"LayerNorm's {self.backend!r} back end cannot run: {obstacle}, or use backend='auto'."
-                )
-            return self.backend if x.numel() else "torch"
+            named = check_backend(self.backend)
+            if fault := import_fault(named) or self._obstacle(named, x) or kernel_fault(named, x, width):
+                raise RuntimeError(f"LayerNorm's {named!r} back end cannot run: {fault}, or use backend='auto'.")
+            return named if x.numel() else "torch"
         # The compiler fuses torch's LayerNorm with its neighbors, and would break the graph at any other.
         if torch.compiler.is_compiling():
             return "torch"
-        if x.numel() < MIN_ENGINE_VALUES or device_obstacle("transformer_engine", x.device):
+        if x.numel() < MIN_ENGINE_VALUES or self._obstacle("transformer_engine", x):
             return "torch"
-        failure = import_failure("transformer_engine")
-        if failure is not None and getattr(failure, "name", None) != "transformer_engine":  # broken, not just absent
-            warn_once(
-                f"Transformer Engine fails to import, so LayerNorm uses torch. {type(failure).__name__}: {failure}"
-            )
-        return "torch" if self._obstacle("transformer_engine", x) else "transformer_engine"
+        if getattr(import_failure("transformer_engine"), "name", None) == "transformer_engine":  # absent, not broken
+            return "torch"
+        if fault := import_fault("transformer_engine") or kernel_fault("transformer_engine", x, width):
+            warn_once(fault)
+            return "torch"
+        return "transformer_engine"
 
     def _obstacle(self, backend: str, x: torch.Tensor) -> str | None:
-        """Why a kernel cannot serve, and what to do about it."""
-        if (failure := import_failure(backend)) is not None:
-            return f"its import fails ({type(failure).__name__}: {failure}). Run {REMEDIES[backend]}"
+        """Why a kernel cannot serve this call, and what to do about it."""
         if obstacle := device_obstacle(backend, x.device):
             return obstacle
         if x.dtype == torch.float64 or (self.weight is not None and self.weight.dtype == torch.float64):
@@ -281,7 +258,7 @@ class LayerNorm(torch.nn.LayerNorm):
     def _with_kernel(self, backend: str, x: torch.Tensor, weight: Any, bias: Any) -> torch.Tensor:
         weight = x.new_ones(x.shape[-1]) if weight is None else weight.contiguous()
         bias = x.new_zeros(x.shape[-1]) if bias is None else bias.contiguous()
-        kernel = TritonPass() if backend == "triton" else TransformerEnginePass()
+        kernel = TritonPass() if backend == "triton" else TransformerEnginePass(torch.is_grad_enabled())
         apply = torch.compiler.disable(KernelNorm.apply) if torch.compiler.is_compiling() else KernelNorm.apply
         with on_device(x):
             return apply(x.reshape(-1, x.shape[-1]).contiguous(), weight, bias, self.eps, kernel).view(x.shape)

@@ -11,7 +11,7 @@ from gpulab.layers.layer_norm import LayerNorm
 from gpulab.models import message_passing
 from gpulab.models.message_passing import GRAPHS, ONE_PIECE, Graph, Pieces
 from gpulab.models.physicsnemo_weights import copy_layers, read_model
-from gpulab.models.precision import HALVES, in_float32, product_dtype, safe_piece_size, safe_terms
+from gpulab.models.precision import HALVES, product_dtype, safe_piece_size, safe_terms, with_scaled_rows
 from gpulab.models.recompute import Step, Tensors, in_groups, in_turn, recomputed
 from gpulab.models.tracing import as_in_the_forward_pass, is_traced
 
@@ -45,7 +45,7 @@ class Block(nn.Module):
         if self.aggregation == "mean":
             incoming = incoming / graph.degrees.clamp(min=1)[:, None]
         elif graph.crowded and product_dtype(x) == torch.float16:  # the sum may not fit until the norm has shrunk it
-            return x + in_float32(self.node_mlp, torch.cat([incoming, x], 1)).to(x.dtype), edges
+            return x + with_scaled_rows(self.node_mlp, torch.cat([incoming, x], 1)).to(x.dtype), edges
         return x + self.node_mlp(torch.cat([incoming.to(x.dtype), x], 1)), edges
 
     def extra_repr(self) -> str:
@@ -175,8 +175,8 @@ class MeshGraphNet(nn.Module):
         half = dtype in HALVES
         if is_traced():  # the compiler fuses the element-wise work by itself, and a trace must fit any size
             return GRAPHS[self.backend](edge_index, nodes, ONE_PIECE, crowded=half)
-        # Small pieces that outlive their neighbors fragment the C heap to several times the memory in use.
-        piece_values = message_passing.PIECE_VALUES["cpu" if edge_index.is_cpu and not self.low_memory else "cuda"]
+        kind = "low_memory" if self.low_memory else "cpu" if edge_index.is_cpu else "cuda"
+        piece_values = message_passing.PIECE_VALUES[kind]
         piece_size = safe_piece_size(piece_values // self.hidden, edge_index.shape[1], dtype)
         if edge_index.is_cuda and torch.cuda.is_current_stream_capturing():
             return GRAPHS[self.backend](edge_index, nodes, piece_size, crowded=half)  # no value can be read here

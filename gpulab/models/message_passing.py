@@ -19,13 +19,19 @@ from torch import nn
 from torch.nn.functional import linear
 
 from gpulab.models.piecewise import GatherEnds
-from gpulab.models.precision import widened
+from gpulab.models.precision import is_plain, widened
 from gpulab.models.tracing import is_traced
 
 Pieces = Sequence[torch.Tensor]
-# Values in one piece of edges. A few such tensors should fit in a CPU's or a GPU's last cache.
-PIECE_VALUES = {"cpu": 2**19, "cuda": 2**24}
 ONE_PIECE = 2**62  # a piece size
+PIECE_VALUES = {  # in one piece of edges
+    "cpu": 2**19,  # a few such tensors fit in the last cache
+    "cuda": ONE_PIECE,  # each further piece would launch all of a block's kernels again
+    "low_memory": 2**24,  # small pieces that outlive their neighbors would fragment the C heap
+}
+INSTALL_CUDA_DGL = (
+    "pip install --no-deps --force-reinstall --no-index dgl -f https://data.dgl.ai/wheels/torch-2.4/cu124/repo.html"
+)
 
 
 @functools.cache
@@ -83,8 +89,9 @@ class DglGraph(Graph):
         dgl = import_dgl()
         try:
             self.graph = dgl.graph(tuple(edge_index), num_nodes=nodes)
+            self.graph.edges()  # a build without CUDA takes CUDA indices, and fails only here
         except dgl.DGLError as error:
-            remedy = "PyPI's DGL is for the CPU only: see docs/gpu-setup.md"
+            remedy = f"PyPI's DGL is for the CPU only. Use backend='fused' or 'pyg', or run {INSTALL_CUDA_DGL}"
             raise RuntimeError(f"backend='dgl' cannot run on {edge_index.device}. {remedy}") from error
 
     def update_edges(self, mlp: nn.Sequential, x: torch.Tensor, pieces: Pieces) -> tuple[Pieces, torch.Tensor]:
@@ -144,7 +151,7 @@ class FusedGraph(Graph):
 
     def update_edges(self, mlp: nn.Sequential, x: torch.Tensor, pieces: Pieces) -> tuple[Pieces, torch.Tensor]:
         first, *rest = cast(Any, mlp)
-        if first._forward_hooks or first._forward_pre_hooks or type(first).forward is not nn.Linear.forward:
+        if not is_plain(first, nn.Linear):
             raise RuntimeError("backend='fused' splits edge_mlp[0], so cannot run its hooks or adapters: use 'pyg'")
         edge_weight, source_weight, destination_weight = first.weight.chunk(3, 1)
         # W [e, x_s, x_d] = W_e e + W_s x_s + W_d x_d: project each node once, not once for each edge.

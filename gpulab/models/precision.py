@@ -7,6 +7,8 @@ from torch import nn
 
 from gpulab.layers.layer_norm import HALVES, without_autocast
 
+LARGEST_SCALED = 16  # which leaves the layers room to grow a value four thousand times
+
 
 def product_dtype(weight: torch.Tensor) -> torch.dtype:
     """The dtype in which a linear layer with this weight works."""
@@ -51,3 +53,26 @@ def in_float32(module: nn.Module, x: torch.Tensor) -> torch.Tensor:
             tensors = dict(module.named_parameters()) | dict(module.named_buffers())
             return torch.func.functional_call(module, {name: widened(tensor) for name, tensor in tensors.items()}, x)
         return with_wide_weights(module)(x)
+
+
+def is_plain(module: nn.Module, kind: type[nn.Module]) -> bool:
+    """Whether calling it does only what that kind of module does, so that its work can be done in another way."""
+    hooks = module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
+    return not hooks and type(module).forward is kind.forward
+
+
+def with_scaled_rows(mlp: nn.Sequential, x: torch.Tensor) -> torch.Tensor:
+    """An MLP on float32 rows that may be too large for float16, with its matrix products in float16 all the same.
+
+    A product is linear, so each row can be shrunk before it, and stretched again after it.
+    """
+    if not is_plain(mlp, nn.Sequential):
+        return in_float32(mlp, x)
+    scales = (x.detach().abs().amax(1, keepdim=True) / LARGEST_SCALED).clamp(min=1)
+    layer: Any
+    for layer in mlp:
+        if is_plain(layer, nn.Linear):
+            x = nn.functional.linear((x / scales).half(), layer.weight.half()) * scales + layer.bias
+        else:
+            x = in_float32(layer, x)
+    return x

@@ -112,7 +112,7 @@ warp_stream = functools.cache(wp.stream_from_torch)  # kept, because dropping on
 def launch(kernel: wp.Kernel, threads: int, device: torch.device, *inputs: object) -> None:
     """On CUDA, use torch's stream, so that the kernel runs after the torch calls that make its inputs."""
     stream = warp_stream(torch.cuda.current_stream(device)) if device.type == "cuda" else None
-    wp.launch(kernel, threads, inputs, device=str(device), stream=stream, block_dim=32)
+    wp.launch(kernel, threads, inputs, device=str(device), stream=stream, block_dim=64)
 
 
 def sort_atoms(positions: torch.Tensor, cutoff: float, cells: Any, pbc: Any, batch: Any) -> tuple[Atoms, torch.Tensor]:

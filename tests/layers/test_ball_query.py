@@ -151,8 +151,10 @@ def test_the_real_car(device):
     for radius, cap in ((0.05, 16), (0.25, 32), (1.0, 128)):
         result = ball_query(points, queries, radius, cap)
         check_ball_query(result.indices, points, queries, radius, truncated=result.truncated)
-    first = ball_query(points, queries, 0.25, 32, select="first")
-    check_ball_query(first.indices, points, queries, 0.25, select="first", truncated=first.truncated)
+    for select in ("first", "any"):
+        result = ball_query(points, queries, 0.25, 32, select=select)
+        check_ball_query(result.indices, points, queries, 0.25, select=select, truncated=result.truncated)
+    check_ball_pairs(ball_pairs(points, queries, 0.05), points, queries, 0.05)
 
 
 def test_dense_batches_index_within_each_cloud(every_build):

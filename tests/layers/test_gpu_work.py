@@ -2,16 +2,20 @@
 
 import collections
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
+import warp as wp
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from gpulab import BallQuery, NeighborList, PointIndex, ball_pairs, ball_query, neighbor_list
 from gpulab import workbook as wb
 from gpulab.benchmarks.ball_query import CAR, small_car, uniform
-from gpulab.layers.ball_ops import ball_pairs_op, ball_query_op
+from gpulab.layers.ball_ops import ball_pairs_op, ball_query_op, indexed_query_op
 from gpulab.layers.neighbor_op import neighbor_list_op
+from gpulab.short.ball_query import ball_query as short_ball_query
+from gpulab.short.neighbor_list import neighbor_list as short_neighbor_list
 from tests.helpers import ROOT, rand, real_data
 
 pytestmark = pytest.mark.usefixtures("cuda_compiler")
@@ -48,7 +52,7 @@ def test_the_neighbor_list_against_nvalchemi():
     assert instructions <= their_instructions and sectors <= their_sectors
 
 
-OP_BODIES = {"ball_query": ball_query_op, "ball_pairs": ball_pairs_op, "neighbor_list": neighbor_list_op}
+OP_BODIES = {op._name: op for op in (ball_query_op, indexed_query_op, ball_pairs_op, neighbor_list_op)}
 WAITING_OPS = ("_local_scalar_dense", "nonzero", "equal", "_unique2", "bincount", "masked_select", "repeat_interleave")
 
 
@@ -134,3 +138,14 @@ def test_padded_slots_spread_their_gradients_over_the_rows():
     with MostToOneRow() as mode:
         sum(result.distances.sum() for result in padded).backward()
     assert len(mode.most) == 3 and max(mode.most) < 30  # of 10,000 slots, nearly all of them unused
+
+
+def test_no_block_is_so_small_that_it_idles_half_of_a_t4(monkeypatch):
+    """One of its processors holds 16 blocks, and 1,024 threads."""
+    monkeypatch.setattr(wp, "launch", launch := mock.Mock(wraps=wp.launch))
+    with wb.lockstep(check=False):
+        for search in (ball_query, short_ball_query):
+            search(POINTS[:300], POINTS[:300], 0.1, 4)
+        for search in (neighbor_list, short_neighbor_list):
+            search(POINTS[:300], 0.1, cell=CELL)
+    assert 16 * min(call.kwargs["block_dim"] for call in launch.call_args_list) >= 1024

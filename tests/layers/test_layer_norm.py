@@ -14,24 +14,25 @@ from torch import nn
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.checkpoint import checkpoint
 
-from gpulab import LayerNorm, replace_layer_norms
-from gpulab.benchmarks.engine_on_cpu import engine_on_cpu
-from gpulab.benchmarks.host_cost import BARE, WRAPPED, host_costs
+from gpulab import LayerNorm, doctor, replace_layer_norms
 from gpulab.layers import layer_norm
+from gpulab.models import MeshGraphNet
 from gpulab.workbook import check_close
 from gpulab.workbook.measure.machine import gpu_required
-from tests.helpers import rand, run_python
+from tests.engine_on_cpu import engine_on_cpu, forget_trials
+from tests.helpers import PRETENDED, rand, run_python
 
 TOLERANCE = {torch.float32: 2e-5, torch.float16: 3e-3, torch.bfloat16: 3e-2}
 ENGINES = ["engine on substitute kernels", "engine on cuda"]
-LARGE = layer_norm.MIN_ENGINE_VALUES // 16  # the fewest rows of 16 that "auto" gives to the engine
+LARGE = 1024  # in these tests, the fewest rows of 16 that "auto" gives to the engine
 
 
 @pytest.fixture(autouse=True)
-def forget_imports():
+def a_fresh_start(monkeypatch):
+    monkeypatch.setattr(layer_norm, "MIN_ENGINE_VALUES", 16 * LARGE)
+    monkeypatch.setattr(layer_norm, "warned", [])
     yield
-    layer_norm.import_failure.cache_clear()
-    layer_norm.warn_once.cache_clear()
+    forget_trials()
 
 
 @pytest.fixture
@@ -54,25 +55,33 @@ def engine(request):
 def use_engine(request):
     if request.param == "engine on cuda":
         device = request.getfixturevalue("cuda")
-        if failure := layer_norm.import_failure("transformer_engine"):
-            (pytest.fail if gpu_required() else pytest.skip)(f"needs Transformer Engine: {failure}")
+        if PRETENDED:
+            request.getfixturevalue("library_on_cpu")
+        if fault := layer_norm.import_failure("transformer_engine") or layer_norm.device_obstacle("", device):
+            (pytest.fail if gpu_required() else pytest.skip)(f"needs Transformer Engine: {fault}")
         return device
     request.getfixturevalue("any_device_will_do")
     request.getfixturevalue("library_on_cpu")
     return torch.device("cpu")
 
 
-@pytest.fixture(params=["torch on cpu", "torch on cuda", "triton", *ENGINES])
+@pytest.fixture(params=["torch on cpu", "torch on cuda", "triton on cpu", "triton on cuda", *ENGINES])
 def make(request):
     """Builds a layer with random parameters, on each back end in turn."""
     if request.param in ENGINES:
         backend, device = "transformer_engine", use_engine(request)
-    elif request.param == "triton":
-        pytest.importorskip("triton")
-        backend, device = "triton", "cuda" if torch.cuda.is_available() else "cpu"
     else:
-        backend, device = "torch", request.getfixturevalue("cuda") if "cuda" in request.param else "cpu"
+        backend, _, where = request.param.split()
+        device = request.getfixturevalue("cuda") if where == "cuda" else torch.device("cpu")
+    if backend == "triton":
+        skip_without_triton(device)
     return lambda shape: randomized(LayerNorm(shape, device=device, backend=backend))
+
+
+def skip_without_triton(device):
+    pytest.importorskip("triton")
+    if obstacle := layer_norm.device_obstacle("triton", device):
+        pytest.skip(obstacle)
 
 
 def randomized(layer):
@@ -137,6 +146,9 @@ def second_backward(layer, x):
 RUNS = {
     "second derivative": second_derivative,
     "second backward pass": second_backward,
+    "checkpointed, with a second backward pass": lambda layer, x: second_backward(
+        lambda x: checkpoint(layer, x, use_reentrant=False), x
+    ),
     "output changed in place": lambda layer, x: layer(x).relu_(),
     "used twice": lambda layer, x: layer(layer(x) * x),
     "checkpointed": lambda layer, x: checkpoint(lambda x: layer(x.sin()), x, use_reentrant=False),
@@ -214,33 +226,43 @@ def test_auto_uses_the_engine_where_it_can_serve(engine):
     check_close(torch.func.vmap(layer)(x[None])[0], layer(x), 1e-5)
 
 
-@pytest.mark.parametrize("dtype", TOLERANCE)
-def test_the_kernels_get_what_the_librarys_own_module_gives_them(engine, monkeypatch, dtype):
-    monkeypatch.setenv("NVTE_FWD_LAYERNORM_SM_MARGIN", "3")
-    monkeypatch.setenv("NVTE_BWD_LAYERNORM_SM_MARGIN", "5")
-    extension, calls = sys.modules["transformer_engine_torch"], []
+def replace_kernel(monkeypatch, name, wrapper):
+    module = sys.modules["transformer_engine.pytorch.ops.basic.layer_norm"]
+    monkeypatch.setattr(module, name, replacement := mock.Mock(side_effect=wrapper(getattr(module, name))))
+    return replacement
 
-    def recorded(kernel):
-        def call(*arguments):
-            calls.append([value.clone() if torch.is_tensor(value) else value for value in arguments])
-            return kernel(*arguments)
 
-        return call
+def test_a_step_runs_each_of_the_modules_kernels_once(engine, monkeypatch):
+    layer = randomized(LayerNorm(16, eps=0.01, device=engine, backend="transformer_engine"))
+    check_layer(layer, rand(5, 16))
+    kernels = [replace_kernel(monkeypatch, name, lambda real: real) for name in ("layernorm_fwd", "layernorm_bwd")]
+    check_layer(layer, rand(5, 16))
+    assert [kernel.call_count for kernel in kernels] == [1, 1]
 
-    for name in ("layernorm_fwd", "layernorm_bwd"):
-        kernel = recorded(getattr(extension, name))
-        for module in (extension, sys.modules["transformer_engine.pytorch.ops.basic.layer_norm"]):
-            monkeypatch.setattr(module, name, kernel)
-    theirs = sys.modules["transformer_engine.pytorch"].LayerNorm(16, eps=0.01, device=engine, dtype=dtype)
-    for layer in (theirs, LayerNorm(16, eps=0.01, device=engine, backend="transformer_engine")):
-        x = rand(3, 16, 5, device=engine, dtype=dtype).requires_grad_().mT
-        randomized(layer)(x).backward(rand(3, 16, 5, seed=1).to(x).mT)
-    assert [len(arguments) for arguments in calls] == [9, 7, 9, 7]
-    for expected, actual in zip(calls[0] + calls[1], calls[2] + calls[3], strict=True):
-        if torch.is_tensor(expected):
-            torch.testing.assert_close(actual, expected, rtol=0, atol=0)
-        else:
-            assert (type(actual), actual) == (type(expected), expected)
+
+@pytest.mark.parametrize("kernel", ["layernorm_fwd", "layernorm_bwd"])
+def test_kernels_that_do_not_compile_cost_one_warning(engine, monkeypatch, kernel):
+    replace_kernel(monkeypatch, kernel, lambda real: RuntimeError("NVRTC error"))
+    model = MeshGraphNet(2, 2, 2, hidden=16, layers=1).to(engine)
+    inputs = rand(9, 2, device=engine), rand(LARGE, 2, device=engine), (9 * rand(2, LARGE, device=engine)).long()
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        model(*inputs).sum().backward()
+        check_layer(LayerNorm(32, device=engine), rand(LARGE, 32, dtype=torch.bfloat16))
+    assert ["NVRTC error" in str(w.message) for w in caught if w.category is RuntimeWarning] == [True]
+    with pytest.raises(RuntimeError, match="its kernels fail.*NVRTC error.*backend='auto'"):
+        doctor.layer_norm_on("transformer_engine", engine.type)
+
+
+def test_the_doctor_checks_the_gradients(engine, monkeypatch):
+    assert doctor.layer_norm_on("transformer_engine", engine.type).startswith("transformer_engine 2.")
+    replace_kernel(monkeypatch, "layernorm_bwd", lambda real: lambda *given: [2 * grad for grad in real(*given)])
+    with pytest.raises(AssertionError, match="not close"):
+        doctor.layer_norm_on("transformer_engine", engine.type)
+
+
+def test_a_first_call_under_inference_mode_does_not_count_as_a_failure(engine):
+    with torch.inference_mode():
+        assert LayerNorm(16, device=engine).backend_for(rand(LARGE, 16, device=engine)) == "transformer_engine"
 
 
 def nested(norm):
@@ -270,11 +292,11 @@ def test_the_engine_loads_our_checkpoint_once_it_has_its_own_extra_state(engine)
 def test_the_substitution_leaves_nothing_behind():
     def state():
         modules = {name: module for name, module in sys.modules.items() if "transformer_engine" in name}
-        return modules, importlib.util.find_spec("transformer_engine"), layer_norm.device_obstacle
+        return modules, importlib.util.find_spec("transformer_engine")
 
     failure, before = layer_norm.import_failure("transformer_engine"), state()
-    timings = host_costs(repeats=1)
-    assert timings[BARE].status == timings[WRAPPED].status == "ok"
+    with engine_on_cpu() as library:
+        assert layer_norm.import_engine() is library
     assert state() == before and repr(layer_norm.import_failure("transformer_engine")) == repr(failure)
 
 
@@ -318,9 +340,8 @@ except RuntimeError as error: print(error)
 
 
 @pytest.mark.parametrize("options", [{"bias": False}, {"elementwise_affine": False}])
-def test_triton_without_parameters(options):
-    pytest.importorskip("triton")
-    device = "cuda" if torch.cuda.is_available() else "cpu"
+def test_triton_without_parameters(device, options):
+    skip_without_triton(device)
     check_layer(randomized(LayerNorm(20, backend="triton", device=device, **options)), rand(7, 20, device=device))
 
 

@@ -164,6 +164,13 @@ def test_published_pair_counts(name, device):
     assert neighbor_list(structure.positions, 5, cell=structure.cell).num_pairs == PUBLISHED[name]
 
 
+def test_solvated_dhfr_agrees_with_scipy_and_ase(cuda):
+    _, positions, cell, _ = read_structure(real_data("periodic/5dfr_solv-cube_equil.pdb")).to(cuda)
+    result = neighbor_list(positions, 5, cell=cell)
+    check_neighbors(result.edge_index, positions, 5, box=cell.diag())
+    check_periodic_neighbors(result.edge_index, result.shifts, positions, 5, cell)
+
+
 def small_crystals(device):
     cells = (2 * torch.eye(3) + 0.5 * rand(2, 3, 3)).to(device, torch.float64)
     return (

@@ -3,7 +3,7 @@ import scipy.stats
 import torch
 
 from gpulab import workbook as wb
-from gpulab.benchmarks.engine_on_cpu import engine_on_cpu
+from tests.engine_on_cpu import engine_on_cpu
 from tests.helpers import ROOT
 from tests.lessons.answers import LESSONS, assert_slip_is_named, assert_solved
 

@@ -7,7 +7,6 @@ import torch
 
 from gpulab import doctor
 from gpulab.benchmarks import meshgraphnet
-from gpulab.benchmarks.engine_on_cpu import engine_on_cpu
 from gpulab.cli import main
 from gpulab.models import message_passing
 from gpulab.workbook import load_results
@@ -15,6 +14,7 @@ from gpulab.workbook.data.flow import cylinder_flow
 from gpulab.workbook.data.geometry import cylinder_mesh
 from gpulab.workbook.lessons.figures import meshgraphnet as figures
 from gpulab.workbook.measure.timing import Measurement, Timings
+from tests.engine_on_cpu import engine_on_cpu
 from tests.helpers import ROOT, run_python
 
 
@@ -66,9 +66,10 @@ from gpulab import workbook as wb
 from gpulab.benchmarks import meshgraphnet
 from gpulab.workbook.data.flow import cylinder_flow
 from gpulab.workbook.lessons.figures import meshgraphnet as figures
+from gpulab.workbook.lessons.sizes import Sizes
 
 meshgraphnet.dgl_lacks_torchs_allocator = lambda device: True
-device, on_gpu, measured, FULL_SIZE = "cpu", False, "", False
+device, on_gpu, measured, sizes = "cpu", False, "", Sizes()
 cylinder_mesh = lambda nodes: meshgraphnet.cylinder_mesh(50)
 {cells[first]}
 {cells[first + 1]}
@@ -94,3 +95,12 @@ def test_a_back_end_keeps_its_color_whichever_others_ran():
     every_bar, in_memory = colors(meshgraphnet.BARS)
     assert every_bar == in_memory and len(set(every_bar.values())) == len(meshgraphnet.BARS)
     assert colors(["fused + nn.LayerNorm", "PyG + nn.LayerNorm"])[0].items() < every_bar.items()
+
+
+def test_a_dgl_without_cuda_is_not_available(dgl, cuda):
+    if dgl.ndarray.gpu(0).exist:
+        pytest.skip("this DGL has CUDA")
+    reason = meshgraphnet.training_step(cylinder_flow(cylinder_mesh(50)).to(cuda), "dgl")
+    assert "PyPI's DGL is for the CPU only" in reason and "pip install" in reason
+    with pytest.raises(RuntimeError, match="CPU only"):
+        doctor.graph_library_on("dgl", "dgl", "cuda")

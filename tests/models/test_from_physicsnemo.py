@@ -9,8 +9,8 @@ from torch import nn
 from torch_geometric.data import Data
 
 from gpulab import replace_layer_norms
-from gpulab.benchmarks.engine_on_cpu import engine_on_cpu
 from gpulab.models import MeshGraphNet
+from tests.engine_on_cpu import engine_on_cpu
 from tests.helpers import rand
 
 WIDTHS = [f"hidden_dim_{part}" for part in ("processor", "node_encoder", "edge_encoder", "node_decoder")]

@@ -1,10 +1,13 @@
 """MeshGraphNet's long sums in half precision, against plain torch in float64."""
 
 import copy
+import re
+from unittest import mock
 
 import pytest
 import torch
 import torch._functorch.config
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from gpulab.models import MeshGraphNet
 from gpulab.workbook import check_close
@@ -82,3 +85,35 @@ def test_a_mesh_keeps_its_sums_in_half_precision(device):
     for edges, crowded in ((16, False), (17, True)):
         model(*(rand(rows, 2, device=device, dtype=torch.bfloat16) for rows in (4, edges)), star(device)[:, :edges])
         assert model._last_graph[2].crowded == crowded
+
+
+class Products(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.dtypes = set()
+
+    def __torch_dispatch__(self, op, types, args=(), options=None):
+        if re.fullmatch("(add)?mm_?", op.overloadpacket.__name__):
+            self.dtypes.add(args[0].dtype)
+        return op(*args, **(options or {}))
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+def test_a_trace_in_float16_has_no_product_in_float32(autocast):
+    stored = torch.float32 if autocast else torch.float16
+    model = MeshGraphNet(2, 2, 2, hidden=8, layers=1).to(stored)
+    inputs = rand(4, 2, dtype=stored), rand(9, 2, dtype=stored), star("cpu")[:, :9]
+    with mock.patch("torch.compiler.is_compiling", lambda: True), Products() as products:
+        with torch.autocast("cpu", torch.float16, enabled=autocast):
+            output = model(*inputs)
+        output.sum().backward()
+    assert products.dtypes == {torch.float16}
+
+
+@pytest.mark.parametrize("part", ["node_mlp", "node_mlp.2"])
+def test_a_hook_on_the_node_mlp_still_runs(part):
+    def hooked(model):
+        model.blocks[0].get_submodule(part).register_forward_hook(lambda module, inputs, output: -output)
+        return model
+
+    check_model(star("cpu"), torch.float16, True, 1024, hooked)

@@ -63,7 +63,9 @@ def test_lent_weights_get_their_gradients(backend, device, outer):
     assert all(tensor is own[name] and tensor.grad is None for name, tensor in model.state_dict(keep_vars=True).items())
 
 
-def test_lent_weights_under_the_compiler(device):
+def test_lent_weights_under_the_compiler(device, request):
+    if device.type == "cuda":
+        request.getfixturevalue("real_cuda")
     model, *inputs = problem("random", device, low_memory=True)
     other = MeshGraphNet(4, 3, 2, hidden=8, layers=3).to(device, torch.float64)
     compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
@@ -130,7 +132,9 @@ def test_lent_weights_keep_the_saving(transformed):
 
 def test_the_published_size_fits_in_7_gb(monkeypatch):
     """Counts the bytes at 200,400 nodes and 1.2 million edges, from a 200th of the rows in every tensor and piece."""
-    monkeypatch.setattr(message_passing, "PIECE_VALUES", {"cuda": message_passing.PIECE_VALUES["cuda"] // 200})
+    monkeypatch.setattr(
+        message_passing, "PIECE_VALUES", {"low_memory": message_passing.PIECE_VALUES["low_memory"] // 200}
+    )
     model = MeshGraphNet(6, 3, 3, low_memory=True)
     inputs = rand(1002, 6), rand(6000, 3), (rand(2, 6000) * 1002).long()
     for weight in model.parameters():  # made before the count, since they do not grow with the mesh
@@ -165,7 +169,7 @@ def test_the_published_depth_takes_ten_more_runs_of_a_block():
 @pytest.mark.parametrize("transformed", [False, True])
 def test_every_depth_has_the_plain_models_gradients(device, monkeypatch, layers, transformed):
     """Dropout in place of the norm shows whether every run of a block draws the same random numbers."""
-    monkeypatch.setattr(message_passing, "PIECE_VALUES", {"cpu": 8 * 32, "cuda": 8 * 32})
+    monkeypatch.setattr(message_passing, "PIECE_VALUES", dict.fromkeys(message_passing.PIECE_VALUES, 8 * 32))
     inputs = problem("random", device)[1:]
     model = MeshGraphNet(4, 3, 2, hidden=8, layers=layers, norm=lambda width: nn.Dropout(0.3)).to(device, torch.float64)
     weights, results = dict(model.named_parameters()), []

@@ -161,3 +161,12 @@ def test_a_trace_serves_another_graph(monkeypatch):
     model(*inputs)
     other = rand(30, 4, dtype=torch.float64), rand(200, 3, dtype=torch.float64), (rand(2, 200) * 30).long()
     torch.testing.assert_close(torch.jit.trace(model, inputs)(*other), by_definition(model, *other, "mean"))
+
+
+@pytest.mark.parametrize("low_memory, pieces", [(False, 1), (True, 2)])
+def test_a_gpu_takes_the_edges_in_one_piece_unless_memory_is_short(cuda, low_memory, pieces):
+    model, rows = MeshGraphNet(1, 1, 1, layers=1, low_memory=low_memory).to(cuda), []
+    model.blocks[0].edge_mlp[2].register_forward_pre_hook(lambda layer, inputs: rows.append(len(inputs[0])))
+    with torch.no_grad():
+        model(rand(9, 1, device=cuda), rand(140_000, 1, device=cuda), (9 * rand(2, 140_000, device=cuda)).long())
+    assert len(rows) == pieces and sum(rows) == 140_000

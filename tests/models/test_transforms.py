@@ -10,10 +10,10 @@ from torch.func import functional_call
 from torch.utils.checkpoint import checkpoint
 
 from gpulab import LayerNorm, NeighborList
-from gpulab.benchmarks.engine_on_cpu import engine_on_cpu
 from gpulab.layers import layer_norm
 from gpulab.models import MeshGraphNet, SchNet, message_passing, schnet
 from gpulab.workbook import check_close
+from tests.engine_on_cpu import engine_on_cpu
 from tests.helpers import rand
 from tests.models.test_meshgraphnet import by_definition
 from tests.models.test_schnet import with_scipy
@@ -35,7 +35,7 @@ PRECISIONS = {  # the weights' dtype, autocast's, and the tolerance
 def subject(request, monkeypatch):
     """Its name, a module, its inputs, and a function that gives the same from a float64 copy of the module."""
     name = request.param
-    monkeypatch.setattr(message_passing, "PIECE_VALUES", {"cpu": 16 * 40, "cuda": 16 * 40})
+    monkeypatch.setattr(message_passing, "PIECE_VALUES", {"cpu": 16 * 40, "low_memory": 16 * 40})
     monkeypatch.setattr(schnet, "PIECE_PAIRS", 40)
     if name in MESHES:
         backend = name.split(",")[0]

@@ -10,8 +10,10 @@ import pytest
 import torch
 import warp as wp
 
+from gpulab import ball_query
 from gpulab import workbook as wb
 from gpulab.workbook import session
+from tests.helpers import on_side_stream, rand
 from tests.lessons.answers import run_cell, solution
 
 
@@ -182,3 +184,17 @@ def test_the_notebook_lives_on(shown):
     assert shown["atomic"] == shown["solution"] == "count_in_balls: correct on 24 random inputs\n"
     assert (shown["other kernels"], shown["new function"]) == ("2.0\n", "12.0\n")
     assert shown["typo mended"] == "7.0\n"
+
+
+def test_a_side_stream_stays_known_to_the_layers(cuda):
+    @wp.kernel
+    def halve(points: wp.array[wp.vec3]):
+        points[wp.tid()] = 0.5 * points[wp.tid()]
+
+    def search_twice(points):
+        ball_query(points, points, 0.1, 4)
+        wb.run_kernel(halve, len(points), half := points.clone())
+        return ball_query(half, half, 0.1, 4).indices
+
+    points = rand(500, 3, device=cuda)
+    wb.check_ball_query(on_side_stream(search_twice, points), points / 2, points / 2, 0.1)

@@ -5,6 +5,7 @@ import threading
 
 import pytest
 import torch
+import warp as wp
 
 from gpulab.workbook import Table, compare, peak_memory, sweep
 from gpulab.workbook.measure import timing
@@ -169,3 +170,27 @@ def test_peak_memory_counts_a_known_allocation(device):
 def test_names_are_escaped():
     for shown in (compare({"<script>": int}), Table(["<script>"], [["<script>"]], "<script>")):
         assert "<script>" not in shown._repr_html_() and "&lt;script&gt;" in shown._repr_html_()
+
+
+def test_peak_memory_counts_what_a_library_takes_from_the_driver(cuda, monkeypatch):
+    free, total = torch.cuda.mem_get_info(cuda)
+    taken, seen = [], threading.Event()
+
+    def mem_get_info(device):
+        answer = free - sum(taken), total
+        if answer[0] < free:
+            seen.set()
+        return answer
+
+    def with_a_buffer_of_its_own():
+        taken.append(5e7)
+        seen.wait(60)
+        taken.clear()
+
+    monkeypatch.setattr(torch.cuda, "mem_get_info", mem_get_info)
+    assert peak_memory(with_a_buffer_of_its_own, cuda) == 5e7
+
+
+def test_peak_memory_counts_warps_own_buffers(real_cuda):
+    wp.empty(1, device="cuda")
+    assert peak_memory(lambda: wp.zeros(250_000_000, device="cuda"), real_cuda) == pytest.approx(1e9, rel=0.2)

@@ -122,6 +122,12 @@ def warp_stream(stream: torch.cuda.Stream) -> wp.Stream:
     return wp.stream_from_torch(stream)
 
 
+def launch_on_cuda(run: Callable[..., Any], device: torch.device) -> None:
+    """Give `run`, which is `wp.launch` with its other arguments, torch's current stream on that GPU."""
+    with torch.cuda.device(device):  # Warp would leave the kernel's GPU as the current one
+        run(stream=warp_stream(torch.cuda.current_stream()))
+
+
 def profiler_range(kernel: wp.Kernel) -> contextlib.AbstractContextManager[Any]:
     """Names a launch in a profile. The public `record_function` would not be given the GPU kernel's time."""
     return torch._C._profiler._RecordFunctionFast(f"warp::{kernel.__name__}")
@@ -141,14 +147,14 @@ def launch(
     `brief` ones take a few nanoseconds, so it takes many of them to pay for waking another core."""
     if threads == 0:
         return
-    block_dim, least_slice = (32, 400) if searching else (128, 2**17 if brief else 2**13)
+    # A T4's processor holds 16 blocks, so blocks of one warp would leave half of it empty.
+    block_dim, least_slice = (64, 400) if searching else (128, 2**17 if brief else 2**13)
     options = {"device": str(device), "block_dim": block_dim if on_cuda_path(device) else 1}
     inputs = [0, *(for_warp(arguments[name]) for name in load_kernel(kernel, **options))]
     run = functools.partial(wp.launch, kernel, threads, inputs, **options)
     with profiler_range(kernel):
         if device.type == "cuda":
-            with torch.cuda.device(device):  # Warp would leave the kernel's GPU as the current one
-                run(stream=warp_stream(torch.cuda.current_stream()))
+            launch_on_cuda(run, device)
         elif on_cuda_path(device) or threads < 2 * least_slice:
             run()
         else:

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import itertools
 import math
 import re
@@ -123,6 +124,8 @@ def doubt_about(kernel: Any, shape: tuple[int, ...], block_dim: int | None) -> s
 def launch_on_tensors(kernel: Any, threads: int | Sequence[int], args: Sequence[Any], block_dim: int | None) -> None:
     import warp as wp
 
+    from gpulab.layers.search.launch import launch_on_cuda
+
     wp.init()
     if not isinstance(kernel, wp.Kernel):
         raise TypeError(f"kernel must be a function with @wp.kernel above it, got {kernel!r}")
@@ -146,10 +149,13 @@ def launch_on_tensors(kernel: Any, threads: int | Sequence[int], args: Sequence[
         kernel.adj.get_references()  # which also reads how many indices it takes from wp.tid()
     if doubt := doubt_about(kernel, shape, block_dim):
         warnings.warn(doubt, stacklevel=3)
-    stream = wp.stream_from_torch(device) if device.type == "cuda" else None
+    run = functools.partial(wp.launch, built["twin"], shape, inputs, device=str(device), block_dim=block_dim)
     # Left to itself, Warp gives the CPU blocks of one thread, and a tile kernel another result.
     with mock.patch.object(wp.config, "enable_cpu_blocks", True) if block_dim else contextlib.nullcontext():
-        wp.launch(built["twin"], shape, inputs, device=str(device), stream=stream, block_dim=block_dim)
+        if device.type == "cuda":
+            launch_on_cuda(run, device)
+        else:
+            run()
 
 
 def run_kernel(kernel: Any, threads: int | Sequence[int], *args: Any, block_dim: int | None = None) -> None:

@@ -10,8 +10,10 @@ from typing import Any
 
 import torch
 
+from gpulab import __version__
+
 LIBRARIES = (
-    "gpulab torch warp-lang triton transformer_engine numpy scipy dgl torch-geometric "
+    "torch warp-lang triton transformer_engine numpy scipy dgl torch-geometric "
     "vesin pykdtree nvidia-physicsnemo nvalchemi-toolkit-ops torchmd-net"
 )
 Device = torch.device | str
@@ -41,7 +43,7 @@ def hardware(device: Device) -> str:
 
 
 def describe(device: Device) -> dict[str, Any]:
-    versions = {"python": platform.python_version()}
+    versions = {"python": platform.python_version(), "gpulab": __version__}
     for library in LIBRARIES.split():
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             versions[library] = importlib.metadata.version(library)

@@ -37,32 +37,47 @@ def release_memory() -> None:
             ctypes.CDLL(None).malloc_trim(0)  # else pages freed earlier are reused and look free
 
 
-def peak_memory(function: Callable[[], object], device: Device = "cpu") -> int:
-    """Bytes that one call needs on top of what is in use: torch's own count on CUDA, and the
-    process's resident size, sampled every millisecond, on the CPU."""
-    if torch.device(device).type == "cuda":
-        torch.cuda.reset_peak_memory_stats(device)
-        before = torch.cuda.memory_allocated(device)
-        function()
-        return torch.cuda.max_memory_allocated(device) - before
-    release_memory()
-    process, done = psutil.Process(), threading.Event()
-    sizes = [process.memory_info().rss]
+def growth_during(function: Callable[[], object], size_now: Callable[[], int]) -> int:
+    """How far a size rises above its start during one call, sampled every millisecond."""
+    sizes, done = [size_now()], threading.Event()
 
     def watch() -> None:
         while not done.wait(0.001):
-            sizes.append(process.memory_info().rss)
+            sizes.append(size_now())
 
     watcher = threading.Thread(target=watch)
     watcher.start()
     try:
         result = function()
-        sizes.append(process.memory_info().rss)
+        sizes.append(size_now())
         del result
     finally:
         done.set()
         watcher.join()
     return max(sizes) - sizes[0]
+
+
+def used_outside_torch(device: Device) -> int:
+    """Bytes of a GPU that torch's allocator does not hold, such as DGL's and Warp's own buffers."""
+    reserved = torch.cuda.memory_reserved(device)
+    free, total = torch.cuda.mem_get_info(device)
+    return total - free - max(reserved, torch.cuda.memory_reserved(device))  # torch may have been busy in between
+
+
+def peak_memory(function: Callable[[], object], device: Device = "cpu") -> int:
+    """Bytes that one call needs on top of what is in use. On the CPU, that is the growth of the process's resident
+    size. On CUDA, it is torch's own count, plus the growth of all else that is on the GPU."""
+    if torch.device(device).type != "cuda":
+        release_memory()
+        process = psutil.Process()
+        return growth_during(function, lambda: process.memory_info().rss)
+    gpu = torch.device(device)
+    gpu = torch.device("cuda", torch.cuda.current_device()) if gpu.index is None else gpu  # each thread has its own
+    torch.cuda.synchronize(gpu)  # at which Warp gives back the memory that it has freed
+    torch.cuda.reset_peak_memory_stats(gpu)
+    before = torch.cuda.memory_allocated(gpu)
+    outside = growth_during(function, lambda: used_outside_torch(gpu))
+    return torch.cuda.max_memory_allocated(gpu) - before + outside
 
 
 def available_memory() -> int:

@@ -1,6 +1,6 @@
 """Transformer Engine's real Python on the CPU, with torch in place of its two LayerNorm kernels.
 
-This shows how the library calls its kernels, and what its Python costs. It says nothing about the kernels.
+This shows that we use the library's module rightly. It says nothing about the kernels.
 """
 
 import contextlib
@@ -20,7 +20,7 @@ from unittest import mock
 
 import torch
 
-from gpulab.layers.layer_norm import import_failure
+from gpulab.layers.layer_norm import import_failure, kernel_failure
 
 FOLDER = Path(sys.prefix, "transformer-engine-python", "transformer_engine")  # the Makefile puts it there
 TOP_LEVEL_NAMES = ("transformer_engine", "transformer_engine_torch", "pydantic")
@@ -118,12 +118,17 @@ def library_modules() -> dict[str, Any]:
     return modules
 
 
+def forget_trials() -> None:
+    import_failure.cache_clear()
+    kernel_failure.cache_clear()
+
+
 @contextlib.contextmanager
 def engine_on_cpu() -> Iterator[Any]:
     """Make `transformer_engine.pytorch` importable, and yield it. It is gone again after the block."""
-    import_failure.cache_clear()
+    forget_trials()
     try:
         with swapped_in(library_modules()):
             yield sys.modules["transformer_engine.pytorch"]
     finally:
-        import_failure.cache_clear()
+        forget_trials()

@@ -1,0 +1,82 @@
+"""LayerNorm through Transformer Engine's own module, with the parameters of ours."""
+
+import functools
+import importlib
+from typing import Any
+
+import torch
+from torch.autograd.graph import get_gradient_edge, saved_tensors_hooks
+
+
+def import_engine() -> Any:
+    library = importlib.import_module("transformer_engine.pytorch")
+    version = importlib.import_module("transformer_engine").__version__
+    if not version.startswith("2."):
+        raise ImportError(f"LayerNorm knows the module of version 2, and this is {version}")
+    return library
+
+
+def engine_module(weight: torch.Tensor, bias: torch.Tensor, eps: float, dtype: torch.dtype) -> Any:
+    """A new one for each call, so that nothing goes stale when a model is moved, copied or loaded."""
+    module = import_engine().LayerNorm(len(weight), eps=eps, device="meta")
+    module.weight, module.bias = (torch.nn.Parameter(value.to(dtype)) for value in (weight, bias))
+    return module
+
+
+class TransformerEnginePass:
+    """One forward pass, and the backward pass that belongs to it.
+
+    The module's backward pass can run only once, and cannot be differentiated. So the module gets a small autograd
+    graph of its own. That graph keeps no tensors: the caller saves them, where a checkpoint can free them.
+    """
+
+    def __init__(self, needs_backward: bool) -> None:
+        self.needs_backward = needs_backward
+        self.graph: tuple[Any, ...] | None = None
+
+    def forward(
+        self, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor, eps: float
+    ) -> tuple[torch.Tensor, list[Any]]:
+        module = engine_module(weight, bias, eps, x.dtype)
+        if not self.needs_backward:
+            return module(x).detach(), []
+        kept: list[torch.Tensor] = []
+
+        def keep(tensor: torch.Tensor) -> int:
+            kept.append(tensor.detach())
+            return len(kept) - 1
+
+        leaf = x.detach().requires_grad_()
+        with torch.enable_grad(), saved_tensors_hooks(keep, kept.__getitem__):
+            y = module(leaf)
+        inputs = [get_gradient_edge(tensor) for tensor in (leaf, module.weight, module.bias)]
+        self.graph = get_gradient_edge(y), inputs, kept
+        leaf.data = x.new_empty(0)  # a graph keeps its leaves too
+        saved = kept.copy()
+        kept.clear()
+        return y.detach(), saved
+
+    def backward(
+        self, dy: torch.Tensor, x: torch.Tensor, weight: torch.Tensor, eps: float, saved: list[Any]
+    ) -> tuple[torch.Tensor, ...]:
+        if self.graph is None:  # an earlier backward pass has used it up
+            _, saved = self.forward(x, weight, torch.zeros_like(weight), eps)
+        assert self.graph is not None
+        (output, inputs, kept), self.graph = self.graph, None
+        kept.extend(saved)
+        return torch.autograd.grad([output], inputs, [dy])
+
+
+@functools.cache
+def kernel_failure(width: int, dtype: torch.dtype, device: torch.device) -> str | None:
+    """The library compiles kernels for each width and dtype at their first call, so a good import proves little."""
+    try:
+        with torch.inference_mode(False), torch.no_grad():
+            x, trial = torch.ones(4, width, dtype=dtype, device=device), TransformerEnginePass(needs_backward=True)
+            y, saved = trial.forward(x, x[0], x[1], 1e-5)
+            trial.backward(y, x, x[0], 1e-5, saved)
+    except torch.OutOfMemoryError:  # which may pass, and so must not be remembered
+        raise
+    except Exception as error:
+        return f"{type(error).__name__}: {error}"
+    return None
