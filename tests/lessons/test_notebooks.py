@@ -9,7 +9,7 @@ import pytest
 
 from gpulab.workbook.lessons.exercises.exercise import EXERCISES, KernelExercise
 from tests.helpers import ROOT
-from tests.lessons.answers import FOLDED, LESSONS, solution
+from tests.lessons.answers import FOLDED, LESSONS, assert_solved, run_cell, solution
 
 
 def test_every_checker_has_its_exercise_and_enough_ask_for_a_kernel():
@@ -22,6 +22,17 @@ def test_an_exercise_has_a_hint_and_a_tested_solution_that_runs_its_check(name):
     assert "<summary>Hint</summary>" in FOLDED[name] and solution(name).endswith(f"check_exercise({name})\n")
     lesson = type(EXERCISES[name]).__module__.rpartition(".")[2]
     assert f'"{name}"' in (ROOT / f"tests/lessons/test_{lesson}.py").read_text()
+
+
+@pytest.mark.parametrize("name", [name for name in FOLDED if not isinstance(EXERCISES[name], KernelExercise)])
+def test_a_solution_that_is_checked_on_the_gpu_passes_there(cuda, tmp_path, capsys, name):
+    """A Warp kernel is checked in lockstep, on any machine. The capstone's op needs its kernels."""
+    if name == "potential":
+        earlier = ["potential_forward", "probe_gradient", "atom_gradients"]
+        run_cell(tmp_path, "\n".join(map(solution, [*earlier, name])))
+        assert f"{name}: correct" in capsys.readouterr().out
+    else:
+        assert_solved(tmp_path, capsys, name)
 
 
 @pytest.mark.parametrize("path", LESSONS, ids=lambda path: path.stem)
