@@ -9,13 +9,25 @@ export PATH := $(BIN):$(PATH)
 # Modules are compiled when first imported, which shortens the install.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: lab test test-oldest lint hooks site lock notebooks host-cost tables
+.PHONY: lab install test test-pretend-gpu gpu-report test-oldest lint hooks site lock notebooks tables
 
 lab: $(VENV)/installed
 	$(BIN)/gpulab lab . -- $(LAB_FLAGS)
 
-test: $(VENV)/installed $(ENGINE_PYTHON)/installed $(PEERS)/installed
+install: $(VENV)/installed $(ENGINE_PYTHON)/installed $(PEERS)/installed
+
+test: install
 	$(BIN)/pytest --nbval $(PYTEST_FLAGS)
+
+# The CUDA tests and the lessons, on CPU tensors that are held to a GPU's rules. For one part: PARTS=tests
+PARTS ?= tests notebooks
+test-pretend-gpu: install
+	$(BIN)/python -m tests.pretend_gpu pytest --nbval -m "cuda or lesson" $(PARTS) $(PYTEST_FLAGS)
+
+# It installs nothing, so it needs no network. Without a virtual environment, it uses the machine's own Python.
+export FOLDER ?= gpu-report
+gpu-report:
+	@$(if $(wildcard $(VENV)/installed),$(BIN)/python,$(PYTHON)) -m tools.gpu_report $(STAGES) --folder "$$FOLDER"
 
 # The same tests, in a second environment with the oldest torch and Warp that pyproject.toml allows.
 test-oldest: build/oldest.txt
@@ -41,10 +53,6 @@ lock: $(TOOLS)/lock/installed
 		--extra test --group site --group hooks --group lock --group held \
 		--no-annotate --custom-compile-command "make lock" --output-file constraints.txt $(LOCK_FLAGS)
 
-# What LayerNorm's wrapper costs the host, beside Transformer Engine's own module. Needs no GPU.
-host-cost: $(VENV)/installed $(ENGINE_PYTHON)/installed
-	$(BIN)/python -m gpulab.benchmarks.host_cost
-
 # Rewrite the tables of docs/benchmarks.md from data/results.
 tables: $(VENV)/installed
 	$(BIN)/python -m gpulab.benchmarks.tables
@@ -61,13 +69,13 @@ $(VENV)/installed: pyproject.toml $(LOCK)
 	$(BIN)/python -m pip install --no-compile -c $(LOCK) -e ".[test]"
 	touch $@
 
-# Transformer Engine's Python without its kernels, where no import finds it: see gpulab/benchmarks/engine_on_cpu.py.
+# Transformer Engine's Python without its kernels, where no import finds it: see tests/engine_on_cpu.py.
 $(ENGINE_PYTHON)/installed: $(LOCK) | $(VENV)/installed
 	rm -rf $(@D)
 	$(BIN)/python -m pip install --no-compile --no-deps -c $(LOCK) --target $(@D) transformer_engine
 	touch $@
 
-# The libraries that the tests run our layers in, where only those tests find them: see tests/peers/view.py.
+# The libraries that we test and time our layers beside, where nothing else finds them: see tests/peers/view.py.
 $(PEERS)/installed: tests/peers/requirements.txt | $(VENV)/installed
 	rm -rf $(@D)
 	$(BIN)/python -m pip install --no-compile --no-deps -r $< --target $(@D)

@@ -15,19 +15,20 @@ jobs:
       options: --gpus all --shm-size 8g
     env:
       GPULAB_REQUIRE_GPU: "1"
+      GPULAB_DATA: /tmp/gpulab-data
     steps:
-      - run: apt-get update && apt-get install -y git make python3-dev python3-venv
+      - run: apt-get update && apt-get install -y curl git make python3-dev python3-venv
       - uses: actions/checkout@v5
-      - name: Install the workbook, Transformer Engine and CUDA DGL
+      - name: Let git read the checkout, which another user owns
+        run: git config --global --add safe.directory "$GITHUB_WORKSPACE"
+      - name: Install the workbook, its peers, Transformer Engine and CUDA DGL
         run: .ci/install-gpu
-      - name: Every back end must work
-        run: .venv/bin/gpulab doctor --strict
-      - name: Unit tests and pytest --nbval
-        run: make test
-      - run: .venv/bin/gpulab bench all --device cuda --full --output gpu-results.json
-        if: ${{ !cancelled() }}
+      - name: Download the real molecules and the car
+        run: .ci/fetch-data
+      - name: Record the report, and go on if a stage ran out of time
+        run: make gpu-report || { grep -q "^Not finished" gpu-report/summary.txt && make gpu-report; }
       - uses: actions/upload-artifact@v4
         if: ${{ !cancelled() }}
         with:
-          name: gpu-results
-          path: gpu-results.json
+          name: gpu-report
+          path: gpu-report

@@ -14,6 +14,7 @@ from gpulab.models.meshgraphnet import Norm
 from gpulab.models.message_passing import GRAPHS, dgl_lacks_torchs_allocator
 from gpulab.workbook.data.flow import Flow, cylinder_flow
 from gpulab.workbook.data.geometry import cylinder_mesh
+from gpulab.workbook.lessons.sizes import sizes_for
 from gpulab.workbook.measure.timing import Contenders
 
 BARS = {  # graph back end, LayerNorm kernel (see `norm_for`)
@@ -87,7 +88,8 @@ def workloads(device: torch.device, full: bool) -> Iterator[Workload]:
             )
         }
 
-    for nodes in (10_000, 50_000, 100_000, 200_000) if on_gpu else (2_500, 10_000):
+    smallest = min(10_000, sizes_for(device).fig_10_nodes[0])  # so that a small GPU has one that fits
+    for nodes in (smallest, 50_000, 100_000, 200_000) if on_gpu else (2_500, 10_000):
         yield Workload(f"{nodes:,} nodes", nodes, partial(bars, nodes), 5)
     if full:
         yield Workload("200k nodes, low memory, float32", 200_400, low_memory, 3 if on_gpu else 0)

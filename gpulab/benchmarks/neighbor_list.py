@@ -5,6 +5,7 @@ import itertools
 from collections.abc import Callable, Iterator
 from functools import partial
 
+import ase.build
 import numpy as np
 import torch
 
@@ -71,6 +72,12 @@ def tiled(structure: Structure, times: tuple[int, int, int]) -> Structure:
     offsets = torch.tensor(list(itertools.product(*map(range, times)))).float() @ structure.cell
     positions = (offsets[:, None] + structure.positions).flatten(0, 1)
     return Structure(structure.numbers.repeat(len(offsets)), positions, structure.cell * torch.tensor(times)[:, None])
+
+
+def protein_in_water() -> tuple[str, Structure]:
+    if (data_folder() / SOLVATED).exists():
+        return "solvated DHFR", read_structure(data_folder() / SOLVATED)
+    return "solvated villin", bundled_structure("test")
 
 
 def awkward_atoms(kind: str) -> torch.Tensor:
@@ -148,12 +155,7 @@ def workloads(device: torch.device, full: bool) -> Iterator[Workload]:
         return {"SchNet": partial(model, numbers, positions), "its search": partial(model.neighbors, positions)}
 
     (small, ala2), (peptide, cln), (protein, dhfr), (large, fc9) = benchmark_molecules().items()
-    real = (data_folder() / SOLVATED).exists()
-    water, solvated = (
-        ("solvated DHFR", read_structure(data_folder() / SOLVATED))
-        if real
-        else ("solvated villin", bundled_structure("test"))
-    )
+    water, solvated = protein_in_water()
     cases = [
         (small, ala2, 1),
         (small, ala2, 1024),
@@ -185,14 +187,22 @@ def workloads(device: torch.device, full: bool) -> Iterator[Workload]:
 
 
 def counted_workloads() -> Iterator[Workload]:
-    name, protein = list(benchmark_molecules().items())[2]
-    positions, cell = protein.positions, 62.23 * torch.eye(3)  # the cube in which DHFR is solvated
+    """In the first, no pair crosses a face of the cell. In the second some do, and in the third most."""
 
-    def contenders() -> Contenders:
+    def contenders(positions: torch.Tensor, cell: torch.Tensor | None) -> Contenders:
         return {
             "gpulab": partial(neighbor_list, positions, CUTOFF, cell=cell),
             "gpulab, short": partial(short.neighbor_list, positions, CUTOFF, cell=cell),
             "nvalchemi (indices and shifts only)": with_nvalchemi(positions, cell, None, method="cell_list"),
         }
 
-    yield Workload(f"counted, {name}, periodic", len(positions), contenders)
+    name, protein = list(benchmark_molecules().items())[2]
+    water, solvated = protein_in_water()
+    silicon = ase.build.bulk("Si", cubic=True).repeat(2)
+    systems = {
+        f"{name}, periodic": (protein.positions, 62.23 * torch.eye(3)),  # the cube in which DHFR is solvated
+        water: (solvated.positions, solvated.cell),
+        "silicon, 64 atoms": (torch.tensor(silicon.positions).float(), torch.tensor(silicon.cell.array).float()),
+    }
+    for name, (positions, cell) in systems.items():
+        yield Workload(f"counted, {name}", len(positions), partial(contenders, positions, cell))

@@ -67,6 +67,7 @@ def run_benchmarks(
     full: bool = False,
     only: str = "",
     repeats: int | None = None,
+    counted: bool = True,
 ) -> Results:
     names = list(names)  # gone through twice
     results = Results(datetime.date.today().isoformat(), describe(device), {})
@@ -87,7 +88,7 @@ def run_benchmarks(
                 release_memory()
                 torch.cuda.empty_cache()
     for name in SEARCHES:
-        if name in names and importlib.util.find_spec("warp"):
+        if counted and name in names and importlib.util.find_spec("warp"):
             for workload in importlib.import_module(f"gpulab.benchmarks.{name}").counted_workloads():
                 if only.lower() in workload.name.lower():
                     results.counted += count_gpu_work(workload.name, workload.size, workload.build)

@@ -1,5 +1,6 @@
 import json
 
+import matplotlib.pyplot as plt
 import pytest
 import torch
 
@@ -7,6 +8,9 @@ from gpulab.benchmarks import ball_query, layer_norm, meshgraphnet, neighbor_lis
 from gpulab.benchmarks.runner import Workload, if_available
 from gpulab.cli import main
 from gpulab.workbook import load_results, recorded
+from gpulab.workbook.data.structures import bundled_structure
+from gpulab.workbook.measure.timing import Measurement, Timings
+from gpulab.workbook.show import plots
 from tests.helpers import ROOT
 
 VERSION_1 = {
@@ -56,13 +60,14 @@ def test_counted_work_is_printed_and_saved_beside_the_peers(cuda_compiler, tmp_p
     uniform = ball_query.uniform
     monkeypatch.setattr(ball_query, "uniform", lambda size: uniform(64))
     monkeypatch.setattr(ball_query, "small_car", lambda: uniform(32))
+    monkeypatch.setattr(neighbor_list, "protein_in_water", lambda: ("water", bundled_structure("tip3p")))
     monkeypatch.setattr(ball_query, "with_physicsnemo", lambda *problem: "it is not installed")
     assert main(["bench", "all", "--only", "counted", "--output", str(tmp_path / "out.json")]) == 0
     results, printed = load_results(tmp_path / "out.json"), capsys.readouterr().out
     ours = [work for work in results.counted if work.name == "gpulab"]
-    assert len(ours) == 5 and all(work.status == "ok" for work in ours) and not results.benchmarks
+    assert len(ours) == 7 and all(work.status == "ok" for work in ours) and not results.benchmarks
     assert "Counted GPU work" in printed and "not available: it is not installed" in printed
-    protein = ours[-1]
+    protein = ours[4]
     assert f"{protein.counts['instructions'] / protein.size:,.0f}" in printed
     assert protein.size == 2489 and protein.counts["store_sectors"] > 80_000 * 44 / 32  # at least its pairs' bytes
 
@@ -110,3 +115,13 @@ def test_a_damaged_or_newer_file_is_named(tmp_path, capsys, text, message):
     with pytest.raises(ValueError, match=f"bad.json.*{message}"):
         load_results(tmp_path / "bad.json")
     assert recorded("ball_query", tmp_path) == [] and "bad.json" in capsys.readouterr().out
+
+
+def test_a_file_without_the_baseline_is_drawn_against_what_ran(monkeypatch):
+    rows = [Measurement("DGL", "w", status="not available"), Measurement("PyG", "w", seconds=[4.0])]
+    rows.append(Measurement("fused", "w", seconds=[1.0]))
+    monkeypatch.setattr(plots, "recorded", lambda benchmark: [Timings(rows, "a GPU")])
+    monkeypatch.setattr(plots, "show", lambda caption: None)
+    plots.show_recorded("meshgraphnet", "DGL")
+    assert [bar.get_height() for bar in plt.gca().patches] == [1, 0.25] and "PyG" in plt.gca().get_ylabel()
+    plt.close()

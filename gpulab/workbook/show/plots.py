@@ -149,18 +149,21 @@ def plot_bars(timings: Timings, baseline: str | None, xlabel: str = "", axes: Ax
 
 
 def show_recorded(benchmark: str, baseline: str, starting: str = "", dtype: str = "float32", most: int = 10) -> None:
-    """Draw a benchmark's first `most` workloads from each file in `data/results`, labelled with its hardware."""
+    """Draw a benchmark's first `most` workloads from each file in `data/results`, labelled with its hardware.
+
+    Where `baseline` did not run, the first contender that did takes its place."""
     for timings in recorded(benchmark):
         rows = [m for m in timings.measurements if m.workload.startswith(starting)]
         compared = [m.workload for m in rows if m.name == baseline][:most]
         if not compared:  # a file of other workloads
             continue
-        ran = {m.name for m in rows if m.workload in compared and m.status == "ok"}
         rows = [m for m in rows if m.workload in compared]
-        if baseline not in ran:
-            note(f"Not drawn: {timings.hardware} has no times for {baseline}.")
+        ran = [m.name for m in rows if m.status == "ok"]
+        if not ran:
+            note(f"Not drawn: nothing of this benchmark ran on {timings.hardware}.")
             continue
-        axes = plot_bars(Timings(rows, timings.hardware), baseline, axes=plt.subplots(figsize=(10, 3.6))[1])
+        unit = baseline if baseline in ran else ran[0]
+        axes = plot_bars(Timings(rows, timings.hardware), unit, axes=plt.subplots(figsize=(10, 3.6))[1])
         axes.set_xticks(
             axes.get_xticks(),
             [textwrap.fill(label.get_text().removeprefix(starting), 14) for label in axes.get_xticklabels()],

@@ -1,0 +1,34 @@
+"""`make gpu-report`: run everything that needs a GPU, and record it in one folder. See docs/gpu-setup.md."""
+
+import argparse
+import sys
+from pathlib import Path
+
+STAGES = ("doctor", "tests", "benchmarks", "lessons")  # the most telling first
+
+
+def main() -> int | str:
+    parser = argparse.ArgumentParser("python -m tools.gpu_report", description=__doc__)
+    parser.add_argument("stages", nargs="*", metavar="STAGE", help=f"any of {', '.join(STAGES)} (default: all)")
+    parser.add_argument("--folder", type=Path, default=Path("gpu-report"), help="default: gpu-report")
+    options = parser.parse_args()
+    if unknown := [stage for stage in options.stages if stage not in STAGES]:
+        return f"gpu-report: the stages are {', '.join(STAGES)}, got {unknown[0]!r}."
+    try:
+        import torch
+
+        if not torch.cuda.is_available():
+            return "gpu-report: torch finds no GPU here, so there is nothing to record. `gpulab doctor` says why."
+        from tools.gpu_report.report import make_report
+    except ModuleNotFoundError as error:
+        return f"gpu-report: {sys.executable} has no {error.name}. Run `make install` first."
+    try:
+        return make_report(options.folder.resolve(), [stage for stage in STAGES if stage in (options.stages or STAGES)])
+    except (OSError, ValueError) as error:
+        return f"gpu-report: {error}"
+    except KeyboardInterrupt:
+        return "gpu-report: interrupted. Run it again to go on from here."
+
+
+if __name__ == "__main__":
+    sys.exit(main())

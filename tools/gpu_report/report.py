@@ -1,0 +1,104 @@
+"""Which steps a report has, and in which order they run."""
+
+import concurrent.futures
+import datetime
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+from gpulab.doctor import driver_version
+from gpulab.workbook.measure.machine import describe
+from gpulab.workbook.measure.results import load_results, save_results
+from tools.gpu_report.steps import ROOT, Stage, Step
+from tools.gpu_report.summary import summary
+
+BENCHMARKS = ["meshgraphnet", "layer_norm", "neighbor_list", "ball_query"]
+FIRST_LESSONS = ("06", "05", "04", "03")
+# These tests time nothing and measure no memory, so several files of them can share the GPU.
+SIDE_BY_SIDE = ("tests/layers/", "tests/models/", "tests/short/")
+
+
+def commit() -> str:
+    if not (ROOT / ".git").exists() or not shutil.which("git"):
+        return "unknown, without git"
+    done = subprocess.run(["git", "describe", "--always", "--dirty"], cwd=ROOT, capture_output=True, text=True)
+    return done.stdout.strip() or "unknown, since git fails"
+
+
+def cuda_test_files() -> list[str]:
+    """A file that cannot be imported is listed too, so that its step reports why."""
+    command = [sys.executable, "-m", "pytest", "tests", "-m", "cuda", "--collect-only", "-q", "-p", "no:cacheprovider"]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    files = set(re.findall(r"^(?:ERROR )?(tests/[\w/]+)\.py(?:::| - |$)", done.stdout, re.MULTILINE))
+    if not files:
+        raise ValueError(f"pytest lists no CUDA tests. It said:\n{done.stdout}{done.stderr}")
+    return sorted(files, key=lambda file: (not file.startswith(SIDE_BY_SIDE), file))
+
+
+def list_steps() -> dict[str, list[str]]:
+    lessons = sorted(path.stem for path in ROOT.glob("notebooks/[0-9][0-9]_*.ipynb"))
+    first = [lesson for number in FIRST_LESSONS for lesson in lessons if lesson.startswith(number)]
+    return {
+        "doctor": ["doctor"],
+        "tests": cuda_test_files(),
+        "benchmarks": BENCHMARKS,
+        "lessons": list(dict.fromkeys(first + lessons)),
+    }
+
+
+def open_report(folder: Path) -> dict[str, Any]:
+    """What the folder is a report of. One report must not mix two commits or two GPUs."""
+    path, now = folder / "machine.json", {"commit": commit(), "driver": driver_version(), **describe("cuda")}
+    if path.exists():
+        then = json.loads(path.read_bytes())
+        for key in ("commit", "hardware"):
+            if then.get(key) != now[key]:
+                raise ValueError(f"{folder} is a report for {then.get(key)}, and this is {now[key]}. Move it away.")
+        return then
+    if folder.exists() and any(folder.iterdir()):
+        raise ValueError(f"{folder} holds other files. Move it away, or name another folder.")
+    folder.mkdir(parents=True, exist_ok=True)
+    now |= {"date": datetime.date.today().isoformat(), "steps": list_steps()}
+    path.write_text(json.dumps(now, indent=1))
+    return now
+
+
+def run_stage(steps: list[Step]) -> None:
+    """First those that have not finished, and then again those that failed."""
+    waiting = [step for step in steps if step.outcomes() is None] + [step for step in steps if step.has_failed()]
+    together = [step for step in waiting if step.name.startswith(SIDE_BY_SIDE)]
+    alone = [step for step in waiting if step not in together]
+    stage = Stage()
+    for group, workers in ((together, min(4, os.cpu_count() or 1)), (alone, 1)):
+        with concurrent.futures.ThreadPoolExecutor(workers) as pool:
+            try:
+                list(pool.map(stage.run, group))
+            except BaseException:
+                stage.stop()
+                raise
+
+
+def join_results(steps: list[Step], path: Path) -> None:
+    if parts := [load_results(step.file(".json")) for step in steps if step.file(".json").exists()]:
+        for part in parts[1:]:
+            parts[0].benchmarks |= part.benchmarks
+        save_results(parts[0], path)
+
+
+def make_report(folder: Path, stages: list[str]) -> int:
+    """Returns 0 if every step of those stages has run, and none has failed."""
+    machine = open_report(folder)
+    steps = {stage: [Step(folder, stage, name) for name in names] for stage, names in machine["steps"].items()}
+    for stage in dict.fromkeys(["doctor", *stages]):
+        try:
+            run_stage(steps[stage])
+        finally:
+            join_results(steps["benchmarks"], folder / "results.json")
+            (folder / "summary.txt").write_text(page := summary(machine, steps), encoding="utf-8")
+    print(f"\n{page}\nThe report is in {folder}.")
+    return int(any(step.outcomes() is None or step.has_failed() for stage in stages for step in steps[stage]))

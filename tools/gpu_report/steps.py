@@ -1,0 +1,85 @@
+"""A report is made of steps. Each runs in a process of its own, so that a crash or a hang ends only that step."""
+
+import contextlib
+import json
+import subprocess
+import sys
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+import psutil
+
+ROOT = Path(__file__).parents[2]
+STAGE_SECONDS = 540
+
+
+class Outcome(NamedTuple):
+    name: str
+    status: str  # "passed", "failed" or "skipped"
+    reason: str = ""
+
+
+class Step(NamedTuple):
+    folder: Path
+    stage: str
+    name: str  # of a test file, a benchmark or a lesson
+
+    def file(self, ending: str) -> Path:
+        return self.folder / self.stage / (self.name.removeprefix("tests/").replace("/", "-") + ending)
+
+    def outcomes(self) -> list[Outcome] | None:
+        """None until the step has run to its end."""
+        path = self.file(".outcomes.json")
+        return [Outcome(*row) for row in json.loads(path.read_bytes())] if path.exists() else None
+
+    def finish(self, outcomes: list[Outcome]) -> None:
+        self.file(".draft").write_text(json.dumps(outcomes, indent=1))
+        self.file(".draft").replace(self.file(".outcomes.json"))
+
+    def has_failed(self) -> bool:
+        return any(outcome.status == "failed" for outcome in self.outcomes() or [])
+
+    def command(self) -> list[str]:
+        return [sys.executable, "-u", "-m", "tools.gpu_report.worker", str(self.folder), self.stage, self.name]
+
+
+def end_with_its_children(process: psutil.Popen) -> None:
+    """A lesson's kernel would otherwise go on holding the GPU's memory."""
+    with contextlib.suppress(psutil.NoSuchProcess):
+        for member in [*process.children(recursive=True), process]:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                member.kill()
+    process.wait()
+
+
+class Stage:
+    """Runs steps until its time is up. What it does not finish is left for the next call."""
+
+    def __init__(self) -> None:
+        self.deadline = time.monotonic() + STAGE_SECONDS
+
+    def stop(self) -> None:
+        self.deadline = 0
+
+    def run(self, step: Step) -> None:
+        start = time.monotonic()
+        if start >= self.deadline:
+            return
+        step.file("").parent.mkdir(exist_ok=True)
+        step.file(".outcomes.json").unlink(missing_ok=True)
+        with step.file(".log").open("wb") as log:
+            # In a session of its own, Ctrl-C does not reach it, and so is not recorded as its failure.
+            streams = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log}
+            process = psutil.Popen(step.command(), cwd=ROOT, start_new_session=True, **streams)
+            while (exit_code := process.poll()) is None and time.monotonic() < self.deadline:
+                time.sleep(0.1)
+            end_with_its_children(process)
+        seconds = time.monotonic() - start
+        if step.outcomes() is None and exit_code is not None:
+            last_line = step.file(".log").read_text(errors="replace").strip().rpartition("\n")[2]
+            step.finish([Outcome(step.name, "failed", f"its process ended with code {exit_code}: {last_line}")])
+        elif step.outcomes() is None and seconds > 0.95 * STAGE_SECONDS:  # another call would get no further
+            step.finish([Outcome(step.name, "failed", f"it did not end within {seconds:.0f} s")])
+        verdict = "cut short" if step.outcomes() is None else "FAILED" if step.has_failed() else "ok"
+        print(f"{step.stage:<11}{step.name:<50}{seconds:4.0f} s  {verdict}", flush=True)
