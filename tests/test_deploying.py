@@ -122,10 +122,16 @@ def snippets():
 
 
 def test_the_page_exports_and_loads(tmp_path, monkeypatch):
-    saving, loading = snippets()
+    saving, loading, _ = snippets()
     monkeypatch.chdir(tmp_path)
     exec(saving, {})
     run_python("import torch; torch.manual_seed(0)\n" + loading + CHECK_FORCES, cwd=tmp_path)
+
+
+def test_the_pages_cuda_graphs_run(cuda):
+    exec(snippets()[2], names := {})
+    first, *_, last = names["distances"]
+    assert 0 < last.max() <= 0.05 and not torch.equal(first, last)
 
 
 LOAD_PASTED = """
