@@ -64,7 +64,20 @@ def test_a_stage_stops_in_time_and_the_next_call_resumes(make, monkeypatch, tmp_
     time.sleep(0.5)
     assert not psutil.pid_exists(child) or psutil.Process(child).status() == psutil.STATUS_ZOMBIE
     assert "did not end within" in make()[1]  # this time it had the whole stage
-    assert make()[2] == ["passes", "hangs"]
+    _, page, ran = make()
+    assert ran == ["passes", "hangs"] and "did not end within" in page
+
+
+def test_a_failed_step_holds_up_no_other_and_outlives_an_unfinished_retry(make, monkeypatch):
+    monkeypatch.setattr(report, "SIDE_BY_SIDE", ("fails",))
+    monkeypatch.setattr(steps, "STAGE_SECONDS", 4)
+    monkeypatch.setitem(SCRIPTS, "passes", SCRIPTS["hangs"])
+    monkeypatch.setitem(SCRIPTS, "fails", "import time; time.sleep(0.5); " + SCRIPTS["fails"])
+    make("fails", "passes")
+    monkeypatch.setitem(SCRIPTS, "passes", SCRIPTS["is slow"])
+    monkeypatch.setitem(SCRIPTS, "fails", SCRIPTS["hangs"])
+    _, page, ran = make()
+    assert ran == ["passes", "fails"] and "3 values differ" in page and "Not finished" not in page
 
 
 def test_it_mixes_no_commits_and_writes_among_no_other_files(make, monkeypatch, tmp_path):

@@ -106,9 +106,11 @@ def is_three_flags(pbc: Any) -> bool:
 
 def flags_on(device: torch.device, flags: Sequence[Any]) -> torch.Tensor:
     """A copy from the host would make a GPU wait, and no CUDA graph could capture it. So the flags travel as the
-    arguments of kernels, in the bits of whole numbers."""
+    arguments of kernels, and many of them in the bits of whole numbers."""
     if all(flags):
         return torch.ones(len(flags), dtype=torch.bool, device=device)
+    if len(flags) <= 3:
+        return torch.stack([torch.full((), bool(flag), device=device) for flag in flags])
     groups = [flags[start : start + WORD_BITS] for start in range(0, len(flags), WORD_BITS)]
     numbers = [sum(int(flag) << bit for bit, flag in enumerate(group)) for group in groups]
     words = torch.stack([torch.full((1,), number, device=device) for number in numbers])
@@ -119,6 +121,8 @@ def flags_on(device: torch.device, flags: Sequence[Any]) -> torch.Tensor:
 def pbc_tensor(pbc: Any, device: torch.device) -> torch.Tensor:
     if is_three_flags(pbc):
         return flags_on(device, pbc)
+    if device.type == "cuda" and isinstance(pbc, (list, tuple)) and pbc and all(map(is_three_flags, pbc)):
+        return flags_on(device, [flag for row in pbc for flag in row]).view(-1, 3)
     if isinstance(pbc, (list, tuple)) and all(isinstance(flag, int) for flag in pbc) and not set(pbc) <= {0, 1}:
         raise ValueError(f"pbc must hold only 0 and 1, got {sorted(set(pbc))}")
     try:
@@ -140,7 +144,8 @@ def pbc_tensor(pbc: Any, device: torch.device) -> torch.Tensor:
 
 def parse_cell(positions: torch.Tensor, cell: Any, pbc: Any, batched: bool) -> tuple[torch.Tensor | None, ...]:
     """Returns the cell and its `(B, 3)` flags, or two Nones if nothing is periodic."""
-    pbc = pbc.tolist() if isinstance(pbc, (np.ndarray, np.generic)) else pbc
+    if isinstance(pbc, (np.ndarray, np.generic)):  # the compiler cannot read an array's values
+        pbc = torch.as_tensor(pbc) if torch.compiler.is_dynamo_compiling() else pbc.tolist()
     if pbc is None or isinstance(pbc, int):
         pbc = [cell is not None if pbc is None else pbc] * 3
     all_open = is_three_flags(pbc) and not any(pbc)

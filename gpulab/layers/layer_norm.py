@@ -211,6 +211,8 @@ class LayerNorm(torch.nn.LayerNorm):
             return "it needs a weight and a bias. Turn on elementwise_affine and bias"
         if torch._C._are_functorch_transforms_active() or in_forward_mode():
             return "it supports neither torch.func nor forward-mode derivatives. Use torch.autograd.grad"
+        if backend == "transformer_engine" and not torch._C._autograd._saved_tensors_hooks_is_enabled():
+            return "it needs autograd's hooks for saved tensors. Leave them on"
         return None
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
@@ -258,7 +260,8 @@ class LayerNorm(torch.nn.LayerNorm):
     def _with_kernel(self, backend: str, x: torch.Tensor, weight: Any, bias: Any) -> torch.Tensor:
         weight = x.new_ones(x.shape[-1]) if weight is None else weight.contiguous()
         bias = x.new_zeros(x.shape[-1]) if bias is None else bias.contiguous()
-        kernel = TritonPass() if backend == "triton" else TransformerEnginePass(torch.is_grad_enabled())
+        needs_backward = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in (x, weight, bias))
+        kernel = TritonPass() if backend == "triton" else TransformerEnginePass(needs_backward)
         apply = torch.compiler.disable(KernelNorm.apply) if torch.compiler.is_compiling() else KernelNorm.apply
         with on_device(x):
             return apply(x.reshape(-1, x.shape[-1]).contiguous(), weight, bias, self.eps, kernel).view(x.shape)

@@ -16,18 +16,12 @@ def import_engine() -> Any:
     return library
 
 
-def engine_module(weight: torch.Tensor, bias: torch.Tensor, eps: float, dtype: torch.dtype) -> Any:
-    """A new one for each call, so that nothing goes stale when a model is moved, copied or loaded."""
-    module = import_engine().LayerNorm(len(weight), eps=eps, device="meta")
-    module.weight, module.bias = (torch.nn.Parameter(value.to(dtype)) for value in (weight, bias))
-    return module
-
-
 class TransformerEnginePass:
     """One forward pass, and the backward pass that belongs to it.
 
     The module's backward pass can run only once, and cannot be differentiated. So the module gets a small autograd
     graph of its own. That graph keeps no tensors: the caller saves them, where a checkpoint can free them.
+    Running the forward pass again instead would be simpler, but would move seven tensors in place of five.
     """
 
     def __init__(self, needs_backward: bool) -> None:
@@ -37,9 +31,12 @@ class TransformerEnginePass:
     def forward(
         self, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor, eps: float
     ) -> tuple[torch.Tensor, list[Any]]:
-        module = engine_module(weight, bias, eps, x.dtype)
+        # A new module for each call, so that nothing goes stale when a model is moved, copied or loaded.
+        module = import_engine().LayerNorm(len(weight), eps=eps, device="meta")
+        module.weight = torch.nn.Parameter(weight.to(x.dtype), self.needs_backward)
+        module.bias = torch.nn.Parameter(bias.to(x.dtype), self.needs_backward)
         if not self.needs_backward:
-            return module(x).detach(), []
+            return module.forward(x).detach(), []  # not `module(x)`: hooks on all modules should see only ours
         kept: list[torch.Tensor] = []
 
         def keep(tensor: torch.Tensor) -> int:
@@ -48,7 +45,7 @@ class TransformerEnginePass:
 
         leaf = x.detach().requires_grad_()
         with torch.enable_grad(), saved_tensors_hooks(keep, kept.__getitem__):
-            y = module(leaf)
+            y = module.forward(leaf)
         inputs = [get_gradient_edge(tensor) for tensor in (leaf, module.weight, module.bias)]
         self.graph = get_gradient_edge(y), inputs, kept
         leaf.data = x.new_empty(0)  # a graph keeps its leaves too
@@ -59,6 +56,8 @@ class TransformerEnginePass:
     def backward(
         self, dy: torch.Tensor, x: torch.Tensor, weight: torch.Tensor, eps: float, saved: list[Any]
     ) -> tuple[torch.Tensor, ...]:
+        if torch.compiler.is_compiling():  # compiled autograd, which cannot follow a graph inside a graph
+            return torch.compiler.disable(self.backward)(dy, x, weight, eps, saved)
         if self.graph is None:  # an earlier backward pass has used it up
             _, saved = self.forward(x, weight, torch.zeros_like(weight), eps)
         assert self.graph is not None
@@ -72,9 +71,10 @@ def kernel_failure(width: int, dtype: torch.dtype, device: torch.device) -> str 
     """The library compiles kernels for each width and dtype at their first call, so a good import proves little."""
     try:
         with torch.inference_mode(False), torch.no_grad():
-            x, trial = torch.ones(4, width, dtype=dtype, device=device), TransformerEnginePass(needs_backward=True)
-            y, saved = trial.forward(x, x[0], x[1], 1e-5)
-            trial.backward(y, x, x[0], 1e-5, saved)
+            for rows in (4, 5):  # it has other kernels for a multiple of four
+                x, trial = torch.ones(rows, width, dtype=dtype, device=device), TransformerEnginePass(True)
+                y, saved = trial.forward(x, x[0], x[1], 1e-5)
+                trial.backward(y, x, x[0], 1e-5, saved)
     except torch.OutOfMemoryError:  # which may pass, and so must not be remembered
         raise
     except Exception as error:

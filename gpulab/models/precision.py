@@ -71,7 +71,7 @@ def with_scaled_rows(mlp: nn.Sequential, x: torch.Tensor) -> torch.Tensor:
     scales = (x.detach().abs().amax(1, keepdim=True) / LARGEST_SCALED).clamp(min=1)
     layer: Any
     for layer in mlp:
-        if is_plain(layer, nn.Linear):
+        if is_plain(layer, nn.Linear) and layer.bias is not None:
             x = nn.functional.linear((x / scales).half(), layer.weight.half()) * scales + layer.bias
         else:
             x = in_float32(layer, x)

@@ -12,7 +12,12 @@ from gpulab.workbook import check_ball_query, check_close, check_neighbors, chec
 from tests.helpers import rand, replayed
 
 CALLS = 4  # torch warms up, records, and then replays
-HOST_FORMS = {"list": torch.Tensor.tolist, "array": np.asarray, "tensor": torch.clone, "integers": torch.Tensor.int}
+HOST_FORMS = {
+    "list": torch.Tensor.tolist,
+    "array": torch.Tensor.numpy,
+    "tensor": torch.clone,
+    "integers": torch.Tensor.int,
+}
 
 
 @pytest.mark.parametrize("form", HOST_FORMS)
@@ -83,3 +88,10 @@ def test_a_model_in_a_graph_equals_itself_on_the_cpu(cuda, name):
     for call in range(CALLS):
         check_close(compiled(*inputs(call, cuda)), expected[call], 1e-4)
     check_close(replayed(lambda: model(*static), static, inputs(1, cuda)), expected[1], 1e-4)
+
+
+@pytest.mark.parametrize("pbc", [np.array([True, False, True]), [[True, False, True]]], ids=["array", "nested list"])
+def test_pbc_from_the_host_compiles_as_one_graph(device, pbc):
+    positions, cell = rand(9, 3, device=device), torch.eye(3, device=device)
+    result = torch.compile(NeighborList(0.8), fullgraph=True, backend="aot_eager")(positions, cell, pbc)
+    check_periodic_neighbors(result.edge_index, result.shifts, positions, 0.8, cell, [True, False, True])

@@ -13,6 +13,7 @@ import torch
 from torch import nn
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 from gpulab import LayerNorm, doctor, replace_layer_norms
 from gpulab.layers import layer_norm
@@ -263,6 +264,27 @@ def test_the_doctor_checks_the_gradients(engine, monkeypatch):
 def test_a_first_call_under_inference_mode_does_not_count_as_a_failure(engine):
     with torch.inference_mode():
         assert LayerNorm(16, device=engine).backend_for(rand(LARGE, 16, device=engine)) == "transformer_engine"
+
+
+def test_tensors_that_were_made_under_inference_mode(engine):
+    with torch.inference_mode():
+        x, made_there = rand(LARGE, 16, device=engine), LayerNorm(16, device=engine)
+    expected = nn.functional.layer_norm(x.double(), [16])
+    check_close(LayerNorm(16, device=engine).requires_grad_(False)(x), expected, 1e-5)
+    with torch.no_grad():
+        check_close(made_there(x), expected, 1e-5)
+
+
+@pytest.mark.parametrize(
+    "watcher", [lambda: FlopCounterMode(display=False), lambda: torch.autograd.graph.disable_saved_tensors_hooks("off")]
+)
+def test_auto_trains_under_tools_that_watch_autograd(engine, watcher):
+    layer, x = randomized(LayerNorm(16, device=engine)), rand(LARGE, 16, device=engine).requires_grad_()
+    with watcher():
+        layer(x).square().sum().backward()
+    reference, x64 = in_float64(layer, x)
+    check_close(x.grad, torch.autograd.grad(reference(x64).square().sum(), x64)[0], 1e-4)
+    assert layer.backend_for(x) == "transformer_engine"
 
 
 def nested(norm):

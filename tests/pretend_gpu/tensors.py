@@ -26,7 +26,9 @@ def place_for(device, ours):
 def factory(real, random=False, inherits=False):
     @functools.wraps(real)
     def make(*args, device=None, **options):
-        place = HOST if device is None and not inherits else place_for(device, called_by_us())
+        place = place_for(device, ours := called_by_us())
+        if device is None and not inherits and (ours or not random):  # `gradcheck` draws on the CPU for any device
+            place = HOST
         if place == GPU and random:
             if options.get("generator") is not None:
                 raise RuntimeError("Expected a 'cuda' device type for generator but found 'cpu'")

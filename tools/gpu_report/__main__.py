@@ -1,6 +1,7 @@
 """`make gpu-report`: run everything that needs a GPU, and record it in one folder. See docs/gpu-setup.md."""
 
 import argparse
+import signal
 import sys
 from pathlib import Path
 
@@ -22,6 +23,9 @@ def main() -> int | str:
         from tools.gpu_report.report import make_report
     except ModuleNotFoundError as error:
         return f"gpu-report: {sys.executable} has no {error.name}. Run `make install` first."
+    for ending in (signal.SIGTERM, signal.SIGHUP):  # or a dropped connection would leave steps running on the GPU
+        if signal.getsignal(ending) != signal.SIG_IGN:  # as it is under nohup
+            signal.signal(ending, signal.default_int_handler)
     try:
         return make_report(options.folder.resolve(), [stage for stage in STAGES if stage in (options.stages or STAGES)])
     except (OSError, ValueError) as error:

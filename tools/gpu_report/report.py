@@ -57,7 +57,7 @@ def open_report(folder: Path) -> dict[str, Any]:
     if path.exists():
         then = json.loads(path.read_bytes())
         for key in ("commit", "hardware"):
-            if then.get(key) != now[key]:
+            if then.get(key, "").removesuffix("-dirty") != now[key].removesuffix("-dirty"):  # as by saving a lesson
                 raise ValueError(f"{folder} is a report for {then.get(key)}, and this is {now[key]}. Move it away.")
         return then
     if folder.exists() and any(folder.iterdir()):
@@ -70,17 +70,21 @@ def open_report(folder: Path) -> dict[str, Any]:
 
 def run_stage(steps: list[Step]) -> None:
     """First those that have not finished, and then again those that failed."""
-    waiting = [step for step in steps if step.outcomes() is None] + [step for step in steps if step.has_failed()]
-    together = [step for step in waiting if step.name.startswith(SIDE_BY_SIDE)]
-    alone = [step for step in waiting if step not in together]
-    stage = Stage()
-    for group, workers in ((together, min(4, os.cpu_count() or 1)), (alone, 1)):
-        with concurrent.futures.ThreadPoolExecutor(workers) as pool:
-            try:
-                list(pool.map(stage.run, group))
-            except BaseException:
-                stage.stop()
-                raise
+    unfinished = [step for step in steps if step.outcomes() is None]
+    failed, stage = [step for step in steps if step.has_failed()], Stage()
+    for waiting in (unfinished, failed):
+        together = [step for step in waiting if step.name.startswith(SIDE_BY_SIDE)]
+        run_steps(stage, together, workers=min(4, os.cpu_count() or 1))
+        run_steps(stage, [step for step in waiting if step not in together], workers=1)
+
+
+def run_steps(stage: Stage, steps: list[Step], workers: int) -> None:
+    with concurrent.futures.ThreadPoolExecutor(workers) as pool:
+        try:
+            list(pool.map(stage.run, steps))
+        except BaseException:
+            stage.stop()
+            raise
 
 
 def join_results(steps: list[Step], path: Path) -> None:

@@ -2,8 +2,10 @@
 
 import contextlib
 import json
+import shutil
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
 from typing import NamedTuple
@@ -63,11 +65,21 @@ class Stage:
         self.deadline = 0
 
     def run(self, step: Step) -> None:
+        """In a spare folder, so that an attempt which is cut short does not replace a finished one."""
         start = time.monotonic()
         if start >= self.deadline:
             return
-        step.file("").parent.mkdir(exist_ok=True)
-        step.file(".outcomes.json").unlink(missing_ok=True)
+        with tempfile.TemporaryDirectory(prefix="running-", dir=step.folder) as spare:
+            attempt = step._replace(folder=Path(spare))
+            self.attempt(attempt)
+            verdict = "cut short" if attempt.outcomes() is None else "FAILED" if attempt.has_failed() else "ok"
+            if attempt.outcomes() is not None or step.outcomes() is None:
+                shutil.copytree(attempt.folder / step.stage, step.folder / step.stage, dirs_exist_ok=True)
+        print(f"{step.stage:<11}{step.name:<50}{time.monotonic() - start:4.0f} s  {verdict}", flush=True)
+
+    def attempt(self, step: Step) -> None:
+        start = time.monotonic()
+        step.file("").parent.mkdir()
         with step.file(".log").open("wb") as log:
             # In a session of its own, Ctrl-C does not reach it, and so is not recorded as its failure.
             streams = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log}
@@ -81,5 +93,3 @@ class Stage:
             step.finish([Outcome(step.name, "failed", f"its process ended with code {exit_code}: {last_line}")])
         elif step.outcomes() is None and seconds > 0.95 * STAGE_SECONDS:  # another call would get no further
             step.finish([Outcome(step.name, "failed", f"it did not end within {seconds:.0f} s")])
-        verdict = "cut short" if step.outcomes() is None else "FAILED" if step.has_failed() else "ok"
-        print(f"{step.stage:<11}{step.name:<50}{seconds:4.0f} s  {verdict}", flush=True)

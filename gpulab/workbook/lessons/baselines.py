@@ -3,8 +3,9 @@
 import torch
 
 
+@torch.no_grad()
 def all_distances(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
-    """`torch.cdist` in the points' own precision, without the cancellation of its default mode."""
+    """`torch.cdist` in the points' own precision, without the cancellation of its default mode. It has no gradient."""
     if not a.is_cuda:
         return torch.cdist(a, b, compute_mode="donot_use_mm_for_euclid_dist")
     # On a GPU that mode starts a block of 256 threads for each pair, which anything would beat.
