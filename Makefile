@@ -25,9 +25,8 @@ test-pretend-gpu: install
 	$(BIN)/python -m tests.pretend_gpu pytest --nbval -m "cuda or lesson" $(PARTS) $(PYTEST_FLAGS)
 
 # It installs nothing, so it needs no network. Without a virtual environment, it uses the machine's own Python.
-export FOLDER ?= gpu-report
 gpu-report:
-	@$(if $(wildcard $(VENV)/installed),$(BIN)/python,$(PYTHON)) -m tools.gpu_report $(STAGES) --folder "$$FOLDER"
+	@$(if $(wildcard $(VENV)/installed),$(BIN)/python,$(PYTHON)) -m tools.gpu_report $(STAGES) --folder "$${FOLDER:-gpu-report}"
 
 # The same tests, in a second environment with the oldest torch and Warp that pyproject.toml allows.
 test-oldest: build/oldest.txt

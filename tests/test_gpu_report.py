@@ -130,3 +130,23 @@ def test_a_real_step_of_tests_records_each_outcome(tmp_path):
     steps.Stage().run(step := Step(tmp_path, "tests", "tests/workbook/test_baselines"))
     names = [outcome.name.partition("::")[2] for outcome in step.outcomes()]
     assert len(names) == 2 and "test_a_gpu_needs_two_tables_of_float32" in names and not step.has_failed()
+
+
+@pytest.mark.parametrize("damage", ["", '[["a"]]'])
+def test_a_step_whose_record_is_damaged_runs_again(make, tmp_path, damage):
+    make("passes")
+    (tmp_path / "lessons/passes.outcomes.json").write_text(damage)
+    assert make()[::2] == (0, ["passes"])
+
+
+def test_a_benchmark_whose_times_are_lost_is_not_finished(tmp_path):
+    (tmp_path / "benchmarks").mkdir()
+    (step := Step(tmp_path, "benchmarks", "layer_norm")).finish([steps.Outcome("a", "passed")])
+    assert step.outcomes() is None
+    step.file(".json").write_bytes((ROOT / "data/results/cpu-layer-norm.json").read_bytes())
+    assert step.outcomes() == [("a", "passed", "")]
+
+
+def test_only_one_call_writes_a_folder(tmp_path):
+    with report.locked(tmp_path), pytest.raises(ValueError, match="still writing"), report.locked(tmp_path):
+        pass

@@ -54,6 +54,7 @@ FAULTS = {  # the fault, and words of its error
     "a module that was not moved": (lambda x: torch.nn.Linear(3, 1)(x), "same device"),
     "a host tensor indexed from the GPU": (lambda x: torch.ones(3)[x.long()], "same device"),
     "in a Warp launch": (lambda x: launch(x, torch.ones(3)), "has an array on cpu"),
+    "a second GPU": (lambda x: x.to("cuda:1"), "invalid device ordinal"),
     "numpy": (lambda x: x.numpy(), "Use Tensor.cpu"),
     "scipy or matplotlib": (lambda x: x.__array__(), "Use Tensor.cpu"),
     "a CPU generator": (lambda x: torch.rand(3, device=x.device, generator=torch.Generator()), "generator"),

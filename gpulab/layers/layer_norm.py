@@ -211,7 +211,7 @@ class LayerNorm(torch.nn.LayerNorm):
             return "it needs a weight and a bias. Turn on elementwise_affine and bias"
         if torch._C._are_functorch_transforms_active() or in_forward_mode():
             return "it supports neither torch.func nor forward-mode derivatives. Use torch.autograd.grad"
-        if backend == "transformer_engine" and not torch._C._autograd._saved_tensors_hooks_is_enabled():
+        if backend == "transformer_engine" and not torch._C._autograd._saved_tensors_hooks_is_enabled():  # type: ignore[attr-defined]
             return "it needs autograd's hooks for saved tensors. Leave them on"
         return None
 

@@ -20,7 +20,7 @@ from gpulab.layers import layer_norm
 from gpulab.models import MeshGraphNet
 from gpulab.workbook import check_close
 from gpulab.workbook.measure.machine import gpu_required
-from tests.engine_on_cpu import engine_on_cpu, forget_trials
+from tests.engine_on_cpu import FOLDER, engine_on_cpu, forget_trials
 from tests.helpers import PRETENDED, rand, run_python
 
 TOLERANCE = {torch.float32: 2e-5, torch.float16: 3e-3, torch.bfloat16: 3e-2}
@@ -56,7 +56,7 @@ def engine(request):
 def use_engine(request):
     if request.param == "engine on cuda":
         device = request.getfixturevalue("cuda")
-        if PRETENDED:
+        if PRETENDED and FOLDER.exists():
             request.getfixturevalue("library_on_cpu")
         if fault := layer_norm.import_failure("transformer_engine") or layer_norm.device_obstacle("", device):
             (pytest.fail if gpu_required() else pytest.skip)(f"needs Transformer Engine: {fault}")

@@ -4,15 +4,16 @@ Its tensors are CPU tensors with a mark. That proves logic, and says nothing abo
 """
 
 import os
+import shutil
 import sys
 from pathlib import Path
 
 HERE = Path(__file__).parent
 
-if len(sys.argv) < 2:
-    sys.exit("usage: python -m tests.pretend_gpu COMMAND...")
 paths = [str(HERE / "startup"), str(HERE.parents[1]), os.environ.get("PYTHONPATH", "")]
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
 os.environ["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), *os.get_exec_path()])
 os.environ |= {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": "", "OMP_WAIT_POLICY": "PASSIVE"}
+if len(sys.argv) < 2 or not shutil.which(sys.argv[1]):
+    sys.exit("usage: python -m tests.pretend_gpu COMMAND..., as in: python -m tests.pretend_gpu python my_script.py")
 os.execvp(sys.argv[1], sys.argv[1:])

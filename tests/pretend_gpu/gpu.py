@@ -63,7 +63,11 @@ def called_by_us():
 
 
 def is_cuda(device):
-    return isinstance(device, (str, torch.device)) and torch.device(device).type == "cuda"
+    if not isinstance(device, (str, torch.device)) or torch.device(device).type != "cuda":
+        return False
+    if torch.device(device).index:
+        raise RuntimeError(f"invalid device ordinal: there is one pretended GPU, got {device}")
+    return True
 
 
 def storage_of(tensor):

@@ -12,6 +12,8 @@ from typing import NamedTuple
 
 import psutil
 
+from gpulab.workbook.measure.results import Results, load_results
+
 ROOT = Path(__file__).parents[2]
 STAGE_SECONDS = 540
 
@@ -31,9 +33,20 @@ class Step(NamedTuple):
         return self.folder / self.stage / (self.name.removeprefix("tests/").replace("/", "-") + ending)
 
     def outcomes(self) -> list[Outcome] | None:
-        """None until the step has run to its end."""
-        path = self.file(".outcomes.json")
-        return [Outcome(*row) for row in json.loads(path.read_bytes())] if path.exists() else None
+        """None until the step has run to its end, and again if its record is lost or damaged."""
+        try:
+            outcomes = [Outcome(*row) for row in json.loads(self.file(".outcomes.json").read_bytes())]
+        except (FileNotFoundError, ValueError, TypeError):
+            return None
+        has_times = self.stage == "benchmarks" and any(outcome.status == "passed" for outcome in outcomes)
+        return None if has_times and self.results() is None else outcomes
+
+    def results(self) -> Results | None:
+        """The times that a benchmark has saved."""
+        try:
+            return load_results(self.file(".json"))
+        except (FileNotFoundError, ValueError):
+            return None
 
     def finish(self, outcomes: list[Outcome]) -> None:
         self.file(".draft").write_text(json.dumps(outcomes, indent=1))
