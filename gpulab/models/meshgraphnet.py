@@ -11,9 +11,9 @@ from gpulab.layers.layer_norm import LayerNorm
 from gpulab.models import message_passing
 from gpulab.models.message_passing import GRAPHS, ONE_PIECE, Graph, Pieces
 from gpulab.models.physicsnemo_weights import copy_layers, read_model
-from gpulab.models.precision import HALVES, product_dtype, safe_piece_size, safe_terms, with_scaled_rows
+from gpulab.models.precision import HALVES, in_float32, product_dtype, safe_piece_size, safe_terms, with_scaled_rows
 from gpulab.models.recompute import Step, Tensors, in_groups, in_turn, recomputed
-from gpulab.models.tracing import as_in_the_forward_pass, is_traced
+from gpulab.models.tracing import as_in_the_forward_pass, is_captured, is_traced
 
 Norm = Callable[[int], nn.Module]
 ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {"relu": partial(nn.ReLU, inplace=True), "silu": nn.SiLU}
@@ -45,7 +45,9 @@ class Block(nn.Module):
         if self.aggregation == "mean":
             incoming = incoming / graph.degrees.clamp(min=1)[:, None]
         elif graph.crowded and product_dtype(x) == torch.float16:  # the sum may not fit until the norm has shrunk it
-            return x + with_scaled_rows(self.node_mlp, torch.cat([incoming, x], 1)).to(x.dtype), edges
+            # float32 is more exact, but too slow for every mesh whose edges merely cannot be counted.
+            run = with_scaled_rows if is_traced() or is_captured(x) else in_float32
+            return x + run(self.node_mlp, torch.cat([incoming, x], 1)).to(x.dtype), edges
         return x + self.node_mlp(torch.cat([incoming.to(x.dtype), x], 1)), edges
 
     def extra_repr(self) -> str:
@@ -178,8 +180,8 @@ class MeshGraphNet(nn.Module):
         kind = "low_memory" if self.low_memory else "cpu" if edge_index.is_cpu else "cuda"
         piece_values = message_passing.PIECE_VALUES[kind]
         piece_size = safe_piece_size(piece_values // self.hidden, edge_index.shape[1], dtype)
-        if edge_index.is_cuda and torch.cuda.is_current_stream_capturing():
-            return GRAPHS[self.backend](edge_index, nodes, piece_size, crowded=half)  # no value can be read here
+        if is_captured(edge_index):
+            return GRAPHS[self.backend](edge_index, nodes, piece_size, crowded=half)
         key = self.backend, piece_size, nodes, dtype, edge_index.device, torch.is_inference_mode_enabled()
         last = self._last_graph
         if last is None or last[0] != key or not torch.equal(last[1], edge_index):

@@ -27,3 +27,8 @@ def as_in_the_forward_pass(module: nn.Module, *inputs: Any) -> contextlib.Abstra
     if in_backward_pass and not is_transformed(*tensors):
         return temporarily_clear_interpreter_stack()
     return contextlib.nullcontext()
+
+
+def is_captured(tensor: torch.Tensor) -> bool:
+    """A CUDA graph is recording the work on this tensor's device, so no value can be read."""
+    return tensor.is_cuda and torch.cuda.is_current_stream_capturing()

@@ -6,7 +6,6 @@ from unittest import mock
 
 import pytest
 import torch
-import torch._functorch.config
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from gpulab.models import MeshGraphNet
@@ -32,10 +31,10 @@ def in_plain_torch(model, nodes, edges, edge_index):
     return model.decoder(x)
 
 
-def check_model(edge_index, dtype, autocast, loss_scale, run=lambda model: model, **options):
+def check_model(edge_index, dtype, autocast, loss_scale, run=lambda model: model, hidden=8, **options):
     """SiLU, since a ReLU's slope jumps at a rounding error. `loss_scale` is what a `GradScaler` would find."""
     stored, device = torch.float32 if autocast else dtype, edge_index.device
-    model = MeshGraphNet(2, 2, 2, hidden=8, layers=1, activation="silu", **options).to(device, stored)
+    model = MeshGraphNet(2, 2, 2, hidden=hidden, layers=1, activation="silu", **options).to(device, stored)
     nodes, edges = (rand(rows, 2, device=device, dtype=stored) for rows in (edge_index.max() + 1, edge_index.shape[1]))
     with torch.autocast(device.type, dtype, enabled=autocast):
         output = run(model)(nodes.requires_grad_(), edges, edge_index)
@@ -75,9 +74,8 @@ def test_the_compiler_cannot_see_the_degrees_and_is_right_anyway(device, autocas
         one_graph = torch.__version__ >= "2.11" or autocast or not low_memory
         return torch.compile(model, fullgraph=one_graph, backend="aot_eager")
 
-    # By default the compiler puts the whole backward pass under autocast, float32 parts included.
-    with torch._functorch.config.patch(backward_pass_autocast="off"):
-        check_model(star(device), torch.float16, autocast, 1024, compiled, low_memory=low_memory)
+    # A norm over only 8 values can magnify the rounding of float16 products tenfold.
+    check_model(star(device), torch.float16, autocast, 1024, compiled, hidden=32, low_memory=low_memory)
 
 
 def test_a_mesh_keeps_its_sums_in_half_precision(device):
@@ -116,4 +114,5 @@ def test_a_hook_on_the_node_mlp_still_runs(part):
         model.blocks[0].get_submodule(part).register_forward_hook(lambda module, inputs, output: -output)
         return model
 
-    check_model(star("cpu"), torch.float16, True, 1024, hooked)
+    with mock.patch("torch.compiler.is_compiling", lambda: True):
+        check_model(star("cpu"), torch.float16, True, 1024, hooked, hidden=32)
