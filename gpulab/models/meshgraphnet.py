@@ -45,7 +45,7 @@ class Block(nn.Module):
         if self.aggregation == "mean":
             incoming = incoming / graph.degrees.clamp(min=1)[:, None]
         elif graph.crowded and product_dtype(x) == torch.float16:  # the sum may not fit until the norm has shrunk it
-            # float32 is more exact, but too slow for every mesh whose edges merely cannot be counted.
+            # float32 is more exact. But where edges cannot be counted, every mesh would lose its float16 products.
             run = with_scaled_rows if is_traced() or is_captured(x) else in_float32
             return x + run(self.node_mlp, torch.cat([incoming, x], 1)).to(x.dtype), edges
         return x + self.node_mlp(torch.cat([incoming.to(x.dtype), x], 1)), edges

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from gpulab.models.precision import has_hooks
+
 # The classes whose `forward` we know, by library. An activation is checked apart, to name its option.
 KNOWN = {
     "physicsnemo": (
@@ -45,7 +47,7 @@ def is_layer_norm(module: nn.Module) -> bool:
 
 def check_modules(model: nn.Module) -> None:
     for name, module in model.named_modules(prefix="model"):
-        if module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks:
+        if has_hooks(module):
             raise refusal(f"the hooks of {name}")
         if nn.utils.parametrize.is_parametrized(module):
             raise refusal(f"the parametrization of {name}")

@@ -55,10 +55,15 @@ def in_float32(module: nn.Module, x: torch.Tensor) -> torch.Tensor:
         return with_wide_weights(module)(x)
 
 
+def has_hooks(module: nn.Module) -> bool:
+    return bool(
+        module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
+    )
+
+
 def is_plain(module: nn.Module, kind: type[nn.Module]) -> bool:
     """Whether calling it does only what that kind of module does, so that its work can be done in another way."""
-    hooks = module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
-    return not hooks and type(module).forward is kind.forward
+    return not has_hooks(module) and type(module).forward is kind.forward
 
 
 def with_scaled_rows(mlp: nn.Sequential, x: torch.Tensor) -> torch.Tensor:

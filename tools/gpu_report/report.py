@@ -14,13 +14,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from gpulab.cli import BENCHMARKS
 from gpulab.doctor import driver_version
 from gpulab.workbook.measure.machine import describe
 from gpulab.workbook.measure.results import save_results
 from tools.gpu_report.steps import ROOT, Stage, Step
 from tools.gpu_report.summary import summary
 
-BENCHMARKS = ["meshgraphnet", "layer_norm", "neighbor_list", "ball_query"]
 FIRST_LESSONS = ("06", "05", "04", "03")
 # These tests time nothing and measure no memory, so several files of them can share the GPU.
 SIDE_BY_SIDE = ("tests/layers/", "tests/models/", "tests/short/")
@@ -52,7 +52,7 @@ def list_steps() -> dict[str, list[str]]:
     return {
         "doctor": ["doctor"],
         "tests": cuda_test_files(),
-        "benchmarks": BENCHMARKS,
+        "benchmarks": list(reversed(BENCHMARKS)),  # Fig. 10 first
         "lessons": list(dict.fromkeys(first + lessons)),
     }
 

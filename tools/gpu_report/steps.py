@@ -49,8 +49,7 @@ class Step(NamedTuple):
             return None
 
     def finish(self, outcomes: list[Outcome]) -> None:
-        self.file(".draft").write_text(json.dumps(outcomes, indent=1))
-        self.file(".draft").replace(self.file(".outcomes.json"))
+        self.file(".outcomes.json").write_text(json.dumps(outcomes, indent=1))
 
     def has_failed(self) -> bool:
         return any(outcome.status == "failed" for outcome in self.outcomes() or [])

@@ -47,7 +47,7 @@ class Sizes(NamedTuple):
 
 
 def sizes_within(free_bytes: float) -> Sizes:
-    """Each is the size at which an H100 is busy, or the published one, unless a smaller one is all that fits."""
+    """Each should keep an H100 busy, or is the published size, unless a smaller one is all that fits."""
 
     def fitting(wanted: int, bytes_each: float, power: int = 1, least: int = 1) -> int:
         """For a problem that takes `bytes_each * size**power` bytes. It is rounded down to two digits."""
