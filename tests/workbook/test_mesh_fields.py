@@ -51,8 +51,30 @@ def test_cell_data_is_the_mean_over_each_points_cells(tmp_path_factory, cells, s
     np.testing.assert_allclose(read_fields(path, ["shear"], torch.float64)["shear"], expected)
 
 
+@pytest.mark.parametrize(
+    ("suffix", "stored", "dtype"),
+    [(".vtu", int, torch.float32), (".vtk", int, torch.int64), (".vtu", float, torch.int32)],
+)
+def test_cell_labels_are_not_averaged(tmp_path, suffix, stored, dtype):
+    path = save_case(tmp_path / f"a{suffix}", cell_data={"material": np.array([[2], [4]], stored)})
+    assert read_fields(path, "material", dtype)["material"][:, 0].tolist() == [2, 2, 2, 2, 4]
+
+
+@given(cells=st.lists(st.lists(st.integers(0, 6), min_size=3, max_size=6, unique=True), min_size=1, max_size=8))
+def test_each_point_gets_the_commonest_label_of_its_cells(tmp_path_factory, cells):
+    labels = 2**60 + np.random.default_rng(0).integers(0, 2, (len(cells), 2))
+    surface = pyvista.PolyData.from_irregular_faces(POINTS, cells)
+    surface.cell_data["id"] = labels
+    surface.save(path := tmp_path_factory.mktemp("labels") / "a.vtp")
+    expected = []
+    for point in sorted(set().union(*cells)):
+        around = sorted(labels[[point in cell for cell in cells]].tolist())
+        expected.append(max(around, key=around.count))
+    assert read_fields(path, "id", torch.int64)["id"].tolist() == expected
+
+
 def test_a_boundary_does_not_dilute_the_values_of_the_cells_inside(tmp_path):
-    path = save_case(tmp_path / "a.vtu", [("line", [[1, 2]]), *CELLS], cell_data={"p": [[1000], [1], [2]]})
+    path = save_case(tmp_path / "a.vtu", [("line", [[1, 2]]), *CELLS], cell_data={"p": [[1000.0], [1.0], [2.0]]})
     assert read_fields(path, ["p"])["p"][:, 0].tolist() == [1, 1.5, 1.5, 1, 2]
 
 
@@ -139,12 +161,13 @@ def test_a_refused_write_changes_no_file(tmp_path, rows, output, cause):
 
 @pytest.mark.parametrize("suffix", [".vtu", ".vtp"])
 @pytest.mark.parametrize("section", ["point_data", "cell_data"])
-def test_a_text_field_without_its_number_of_components_is_refused(tmp_path, suffix, section):
+@pytest.mark.parametrize(("binary", "compression"), [(False, None), (True, None), (True, "zlib")])
+def test_a_field_without_its_number_of_components_is_refused(tmp_path, suffix, section, binary, compression):
     plane = pyvista.Plane(i_resolution=2, j_resolution=2)
     grid = plane.cast_to_unstructured_grid() if suffix == ".vtu" else plane
     rows = 9 if section == "point_data" else 4
     getattr(grid, section).update({"U": np.ones((rows, 5)), "p": np.ones(rows)})
-    grid.save(path := tmp_path / f"case{suffix}", binary=False)
+    grid.save(path := tmp_path / f"case{suffix}", binary=binary, compression=compression)
     path.write_text(path.read_text().replace(' NumberOfComponents="5"', ""))
     with pytest.raises(ValueError, match=f"'U' has {5 * rows} values, and its header declares {rows}"):
         read_fields(path, ["U"])

@@ -104,8 +104,16 @@ def test_ply_keeps_its_points_and_edges(tmp_path, encoding, texture, faces, line
 
 @pytest.mark.parametrize("encoding", PLY_ENCODINGS)
 def test_a_ply_polygon_counts_once_at_each_corner(tmp_path, encoding):
-    path = saved(tmp_path, "scan.ply", ply(encoding, [[0, 1, 2, 3], [0, 1, 2]], edges=[[1, 3]]))
-    assert read_fields(path, "zone")["zone"].tolist() == [[0.5], [0.5], [0.5], [0]]
+    path = saved(tmp_path, "scan.ply", ply(encoding, [[0, 1, 2], [0, 1, 2, 3]], edges=[[1, 3]]))
+    assert read_fields(path, "zone")["zone"].tolist() == [[0], [0], [0], [1]]  # a tie goes to the lower zone
+
+
+@pytest.mark.parametrize("encoding", PLY_ENCODINGS)
+def test_a_ply_point_on_no_face_has_no_label(tmp_path, encoding):
+    path = saved(tmp_path, "scan.ply", ply(encoding, [[0, 1, 2]], edges=[[2, 3]]))
+    assert read_fields(path, "zone")["zone"][:, 0].isnan().tolist() == [False, False, False, True]
+    with pytest.raises(ValueError, match="'zone' has values that torch.int64 cannot hold"):
+        read_fields(path, "zone", torch.int64)
 
 
 @pytest.mark.parametrize("encoding", PLY_ENCODINGS)

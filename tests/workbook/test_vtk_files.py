@@ -2,6 +2,7 @@
 
 import re
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -257,3 +258,9 @@ def test_a_cut_file_is_refused_or_loses_nothing(tmp_path, capfd, suffix, binary)
 def test_a_refusal_names_its_cause(tmp_path, name, content, cause):
     with pytest.raises(ValueError, match=f"Cannot read .*{name}: .*{cause}"):
         read_mesh(saved(tmp_path, name, content))
+
+
+@pytest.mark.parametrize(("name", "points", "edges"), [("exodus_key.vtu", 6, 6), ("version_4_2.vtu", 3, 3)])
+def test_a_harmless_warning_of_vtk_is_no_damage(name, points, edges):
+    mesh = read_mesh(Path(__file__).parent / "files" / name)
+    assert (len(mesh.points), mesh.edge_index.shape[1]) == (points, 2 * edges)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -93,25 +93,51 @@ def edges_of(blocks: list[Block], size: int) -> torch.Tensor:
     return torch.from_numpy(np.stack([sources, targets]))
 
 
-def average_to_points(values: np.ndarray, blocks: list[Block], size: int) -> np.ndarray:
-    """Each point's plain mean over the cells that have it as a corner, or NaN if none of them has a value.
+def cells_at_points(values: np.ndarray, blocks: list[Block], size: int) -> Any:
+    """A sparse (points, cells) matrix, with a 1 where the point is a corner of a cell that has a value.
 
     Only a point's cells of the highest dimension count, so a wall's faces do not dilute the volume's values.
     """
     from scipy.sparse import csr_array
 
     has_value = np.ma.count_masked(values, axis=1) == 0
-    means = np.full((size, values.shape[1]), np.nan)
-    for dimension in range(4):  # each overwrites the lower ones
+    touches = csr_array((size, len(values)), dtype=bool)
+    for dimension in (3, 2, 1, 0):
         alike = [block for block in blocks if SHAPES[block.shape].dimension == dimension]
         if not alike:
             continue
         points = np.concatenate([block.corners.ravel() for block in alike])
         cells = np.concatenate([block.cells.repeat(block.corners.shape[1]) for block in alike])
-        given = has_value[cells]
+        is_free = np.diff(touches.indptr) == 0
+        given = has_value[cells] & is_free[points]
         # As bools, a corner that several faces of a polyhedron share counts once.
-        touches = csr_array((np.ones(given.sum(), bool), (points[given], cells[given])), (size, len(values)))
-        counts = touches.sum(1)
-        reached = counts > 0
-        means[reached] = (touches @ np.ma.getdata(values).astype(np.float64))[reached] / counts[reached, None]
-    return means
+        touches += csr_array((np.ones(given.sum(), bool), (points[given], cells[given])), touches.shape)
+    return touches.astype(np.int32)
+
+
+def average_to_points(values: np.ndarray, blocks: list[Block], size: int) -> np.ndarray:
+    """Each point's plain mean over its cells, or NaN if none of them has a value."""
+    touches = cells_at_points(values, blocks, size)
+    with np.errstate(invalid="ignore"):
+        return touches @ np.ma.getdata(values).astype(np.float64) / touches.sum(1)[:, None]
+
+
+def labels_to_points(values: np.ndarray, blocks: list[Block], size: int) -> np.ndarray:
+    """The label that most of each point's cells have, the lowest in a tie, and masked if none of them has one.
+
+    A mean would make up labels: 3 between the materials 2 and 4.
+    """
+    from scipy.sparse import csr_array
+
+    rows = np.ma.getdata(values)
+    order = np.lexsort(rows.T[::-1])
+    is_new = np.r_[True, (rows[order[1:]] != rows[order[:-1]]).any(1)]
+    labels = rows[order[is_new]]
+    label_of_cell = csr_array((np.ones(len(rows), np.int32), (order, is_new.cumsum() - 1)))
+    votes = (cells_at_points(values, blocks, size) @ label_of_cell).tocoo()
+    most = np.zeros(size, votes.dtype)
+    np.maximum.at(most, votes.row, votes.data)
+    wins = votes.data == most[votes.row]
+    winners = np.full(size, len(labels) - 1, votes.col.dtype)
+    np.minimum.at(winners, votes.row[wins], votes.col[wins])
+    return np.ma.array(labels[winners], mask=np.repeat(most[:, None] == 0, rows.shape[1], axis=1))

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from gpulab.workbook.data.cells import Contents, average_to_points, edges_of
+from gpulab.workbook.data.cells import Contents, average_to_points, edges_of, labels_to_points
 from gpulab.workbook.data.files import FileName, Loaded, read_file
 from gpulab.workbook.data.formats.msh import load_msh
 from gpulab.workbook.data.formats.obj import load_obj
@@ -16,6 +16,7 @@ from gpulab.workbook.data.formats.stl import load_stl
 from gpulab.workbook.data.formats.su2 import load_su2
 from gpulab.workbook.data.formats.vtk import load_legacy_vtk, load_vtp
 from gpulab.workbook.data.formats.vtu import load_vtu
+from gpulab.workbook.data.precision import as_coordinates, as_tensor, check_dtype
 
 Loader = Callable[[Path], Contents]
 MESH_LOADERS: dict[str, Loader] = {
@@ -76,7 +77,7 @@ def graph_of(contents: Contents) -> tuple[np.ndarray, torch.Tensor]:
     return np.flatnonzero(on_edge), torch.from_numpy(new_index[edges])
 
 
-def field_at_points(contents: Contents, name: str) -> np.ndarray:
+def field_at_points(contents: Contents, name: str, as_labels: bool) -> np.ndarray:
     """A field with a row for each of the file's points. Point data comes before cell data of the same name."""
     if name in contents.field_faults:
         raise ValueError(f"its field {name!r} {contents.field_faults[name]}")
@@ -85,48 +86,46 @@ def field_at_points(contents: Contents, name: str) -> np.ndarray:
         return values.reshape(len(values), -1)
     if name in contents.cell_data:
         values = contents.cell_data[name]
-        return average_to_points(values.reshape(len(values), -1), contents.blocks, len(contents.points))
+        to_points = labels_to_points if as_labels or values.dtype.kind != "f" else average_to_points
+        return to_points(values.reshape(len(values), -1), contents.blocks, len(contents.points))
     present = ", ".join(map(repr, contents.point_data | contents.cell_data)) or "none"
     raise ValueError(f"it has no field {name!r}. Its fields: {present}")
 
 
-def as_tensor(values: np.ndarray, dtype: torch.dtype, name: str) -> torch.Tensor:
-    """A float may be rounded, but must not overflow. An integer must be exact."""
-    exact = torch.from_numpy(values.astype(np.float64 if values.dtype.kind == "f" else np.int64))
-    converted = exact.to(dtype)
-    if dtype.is_floating_point:
-        lost = converted.isfinite() != exact.isfinite()
-    else:
-        lost = converted.to(exact.dtype) != exact
-    if lost.any():
-        raise ValueError(f"its field {name!r} has values that {dtype} cannot hold")
-    return converted
+def field_of(contents: Contents, name: str, kept: np.ndarray, dtype: torch.dtype) -> torch.Tensor:
+    values = field_at_points(contents, name, as_labels=not dtype.is_floating_point)[kept]
+    if np.ma.is_masked(values):
+        values = np.ma.filled(values.astype(np.float64), np.nan)
+    return as_tensor(np.asarray(values), dtype, f"its field {name!r}")
 
 
 def read_mesh_and_fields(
-    file: FileName, names: str | Iterable[str], dtype: torch.dtype = torch.float32
+    file: FileName,
+    names: str | Iterable[str],
+    dtype: torch.dtype = torch.float32,
+    points_dtype: torch.dtype | None = None,
 ) -> tuple[Mesh, dict[str, torch.Tensor]]:
     """`read_mesh` and `read_fields` from one reading of the file."""
     wanted = [names] if isinstance(names, str) else list(names)
     if not all(isinstance(name, str) for name in wanted):
         raise TypeError(f"each field's name must be a string, got {wanted}")
-    if not isinstance(dtype, torch.dtype):
-        raise TypeError(f"dtype must be one of torch's, such as torch.float64, got {dtype}")
+    check_dtype(dtype)
 
     def use(contents: Contents) -> tuple[Mesh, dict[str, torch.Tensor]]:
         kept, edge_index = graph_of(contents)
         points = contents.points[kept]
         flat = np.ptp(points[:, 2]) == 0
-        mesh = Mesh(torch.from_numpy(points[:, :2] if flat else points).to(dtype), edge_index)
-        return mesh, {name: as_tensor(field_at_points(contents, name)[kept], dtype, name) for name in wanted}
+        coordinates = as_coordinates(points[:, :2] if flat else points, points_dtype or dtype, edge_index.numpy())
+        return Mesh(coordinates, edge_index), {name: field_of(contents, name, kept, dtype) for name in wanted}
 
     return read_contents(file, use)
 
 
 def read_points(name: FileName, dtype: torch.dtype = torch.float32) -> torch.Tensor:
     """All the `(N, 3)` points of a mesh file or an NPY file. Flat ones get z = 0."""
-    points = read_contents(name, lambda contents: contents.points, MESH_LOADERS | {".npy": load_npy})
-    return torch.from_numpy(points).to(dtype)
+    check_dtype(dtype)
+    loaders = MESH_LOADERS | {".npy": load_npy}
+    return read_contents(name, lambda contents: as_coordinates(contents.points, dtype), loaders)
 
 
 def read_mesh(name: FileName, dtype: torch.dtype = torch.float32) -> Mesh:
@@ -140,5 +139,5 @@ def read_fields(
     file: FileName, names: str | Iterable[str], dtype: torch.dtype = torch.float32
 ) -> dict[str, torch.Tensor]:
     """The named fields as `(N, C)` tensors, row for row with `read_mesh(file).points`. Cell data is averaged to
-    the points."""
-    return read_mesh_and_fields(file, names, dtype)[1]
+    the points, but of integer labels each point gets the commonest."""
+    return read_mesh_and_fields(file, names, dtype, points_dtype=torch.float64)[1]

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from gpulab.workbook.data.files import FileName, data_folder, read_file
+from gpulab.workbook.data.precision import as_coordinates, check_dtype
 
 if TYPE_CHECKING:
     from ase import Atoms
@@ -51,16 +52,17 @@ def load_structure(load: Callable[[Path], "Atoms"], dtype: torch.dtype, path: Pa
         raise ValueError(f"atom {np.isfinite(atoms.positions).all(1).argmin()} is not finite")
     if not np.isfinite(atoms.cell.array).all():
         raise ValueError("its cell is not finite")
-    structure = Structure(torch.tensor(atoms.numbers, dtype=torch.int64), torch.tensor(atoms.positions, dtype=dtype))
+    structure = Structure(torch.tensor(atoms.numbers, dtype=torch.int64), as_coordinates(atoms.positions, dtype))
     if not atoms.pbc.any() or not atoms.cell.array.any():
         return structure
-    return structure._replace(cell=torch.tensor(atoms.cell.array, dtype=dtype), pbc=tuple(atoms.pbc.tolist()))
+    return structure._replace(cell=as_coordinates(atoms.cell.array, dtype), pbc=tuple(atoms.pbc.tolist()))
 
 
 def read_structure(name: FileName, dtype: torch.dtype = torch.float32) -> Structure:
     """The first model or frame of a PDB, CIF, XYZ, GRO, POSCAR or ASE trajectory file."""
     from gpulab.workbook.data.atoms import cif, gro, pdb, poscar, traj, xyz  # they import ASE, which is slow
 
+    check_dtype(dtype)
     loaders = {
         ".pdb": pdb.load_pdb,
         ".ent": pdb.load_pdb,

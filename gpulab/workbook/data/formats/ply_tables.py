@@ -9,6 +9,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from gpulab.workbook.data.files import decode
+from gpulab.workbook.data.precision import fits_float32
 
 # PLY's other names for types, such as `uint8`, are NumPy's too.
 NUMPY_NAMES = {"char": "int8", "uchar": "uint8", "int": "int32", "uint": "uint32", "float": "float32"}
@@ -71,8 +72,7 @@ def fill(table: Table, body: bytes, bounds: np.ndarray, binary: bool) -> None:
             break
         dtype = declared if binary else PARSED
         if length_dtype is None:
-            numbers = numbers_at(body, dtype, advance(dtype, 1))
-            table.numbers[name] = numbers.astype(declared) if declared.kind == "f" else numbers  # a uchar would wrap
+            table.numbers[name] = numbers_at(body, dtype, advance(dtype, 1))
             continue
         length_dtype = length_dtype if binary else PARSED
         lengths = numbers_at(body, length_dtype, advance(length_dtype, 1)).astype(np.int64)
@@ -120,6 +120,19 @@ def fill_from_binary(tables: list[Table], body: bytes, byte_order: str) -> None:
         raise ValueError(f"it holds {len(body) - place:,} bytes more than its header promises")
 
 
+def restore_types(table: Table) -> None:
+    """Give a text file's numbers their declared kind, unless they do not fit it."""
+    axes = [table.numbers[axis] for axis in "xyz" if axis in table.numbers]
+    is_too_fine = bool(axes) and not fits_float32(np.column_stack(axes))
+    for name, declared, _ in table.properties:
+        if (numbers := table.numbers.get(name)) is None or (is_too_fine and name in ("x", "y", "z")):
+            continue
+        with np.errstate(all="ignore"):
+            typed = numbers.astype(declared if declared.kind == "f" else np.int64)  # a uchar would wrap
+        if np.array_equal(typed, numbers) or (declared.kind == "f" and not np.isinf(typed).any()):
+            table.numbers[name] = typed
+
+
 def fill_from_text(tables: list[Table], lines: list[str]) -> None:
     promised = sum(table.rows for table in tables)
     if len(lines) < promised:
@@ -134,6 +147,7 @@ def fill_from_text(tables: list[Table], lines: list[str]) -> None:
             raise ValueError(f"its {table.name} lines have something other than numbers") from None
         bounds = PARSED.itemsize * np.cumsum([0, *(len(line.split()) for line in own)])
         fill(table, body, bounds, binary=False)
+        restore_types(table)
 
 
 def tables_of(content: bytes) -> dict[str, Table]:

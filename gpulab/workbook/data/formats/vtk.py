@@ -3,6 +3,8 @@
 import importlib.util
 import re
 import warnings
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +15,14 @@ from gpulab.workbook.data.files import decode, temporary_copy
 from gpulab.workbook.data.formats.pieces import join_pieces
 from gpulab.workbook.data.formats.vtk_cells import CORNER_ORDER, POLYHEDRON, TYPES_OF, unknown_types, vtk_blocks
 from gpulab.workbook.data.formats.vtk_xml import misfit_fields, piece_counts, plain_xml
+from gpulab.workbook.data.precision import fits_float32
 
 INSTALL = 'In a checkout: pip install ".[pyvista]"'
+# Of other warnings, some are all that VTK says of a file that is cut short.
+HARMLESS = re.compile("Could not locate key|higher than this reader supports|Reading file version")
+# Where points in text are declared as float32, and what declares them as float64.
+XML_POINTS = (rb"(<Points>\s*<DataArray(?=[^>]*ascii)[^>]*?)Float32", rb"\1Float64")
+LEGACY_POINTS = (rb"(\n(?:POINTS|[XYZ]_COORDINATES)\s+\d+\s+)float\b", rb"\1double")
 
 
 def has_pyvista() -> bool:
@@ -31,8 +39,8 @@ def read_grid(reader: Any, piece: int, pieces: int) -> Any:
 
     with pyvista.vtk_verbosity("off"), pyvista.VtkErrorCatcher(send_to_logging=False) as catcher:
         reader.UpdatePiece(piece, pieces, 0)
-    if catcher.events:
-        report = " ".join(catcher.events[0].alert.replace(reader.GetFileName(), "").split())
+    if faults := [event for event in catcher.events if not HARMLESS.search(event.alert)]:
+        report = " ".join(faults[0].alert.replace(reader.GetFileName(), "").split())
         raise ValueError(f"it is damaged or cut short. VTK reports: {report}")
     with warnings.catch_warnings(action="ignore"):  # of fields with too few rows, which are refused by name
         loaded = pyvista.wrap(reader.GetOutputDataObject(0))
@@ -90,6 +98,15 @@ def load_with(reader: Any, content: bytes, pieces: int = 1) -> Contents:
         return join_pieces([contents_of(read_grid(reader, piece, pieces)) for piece in range(pieces)])
 
 
+def with_all_digits(load: Callable[[bytes], Contents], content: bytes, points: tuple[bytes, bytes]) -> Contents:
+    """The libraries round text to its declared float32 as they read. Round it only if the mesh keeps its shape."""
+    content, is_widened = re.subn(*points, content)
+    contents = load(content)
+    if is_widened and fits_float32(contents.points):
+        contents.points = contents.points.astype(np.float32)
+    return contents
+
+
 def load_xml(content: bytes, suffix: str) -> Contents:
     from vtkmodules.vtkIOXML import vtkXMLPolyDataReader, vtkXMLUnstructuredGridReader
 
@@ -103,12 +120,13 @@ def load_vtp(path: Path) -> Contents:
     content = plain_xml(path.read_bytes(), "PolyData")
     if not has_pyvista():
         raise ValueError(needs_pyvista("a VTP file"))
-    return load_xml(content, ".vtp")
+    return with_all_digits(partial(load_xml, suffix=".vtp"), content, XML_POINTS)
 
 
 def load_legacy_vtk(path: Path) -> Contents:
     content = path.read_bytes()
-    if not re.match(rb"(?i).*\n.*\n\s*binary", content):  # the third line says which it is
+    is_binary = re.match(rb"(?i).*\n.*\n\s*binary", content)  # the third line says which it is
+    if not is_binary:
         content = decode(content).lstrip().encode() + b"\n"
     if not content[:14].lower().startswith(b"# vtk datafile"):
         raise ValueError("it does not start with '# vtk DataFile'")
@@ -119,7 +137,9 @@ def load_legacy_vtk(path: Path) -> Contents:
     reader = vtkDataSetReader()
     for kind in ("Scalars", "ColorScalars", "Vectors", "Normals", "Tensors", "TCoords", "Fields"):
         getattr(reader, f"ReadAll{kind}On")()  # or it keeps only the first field of each kind
-    return load_with(reader, content)
+    if is_binary:
+        return load_with(reader, content)
+    return with_all_digits(partial(load_with, reader), content, LEGACY_POINTS)
 
 
 def save_with_pyvista(contents: Contents, path: Path) -> None:

@@ -1,7 +1,12 @@
 """What VTK's XML formats share, before a library reads them."""
 
+import base64
+import io
+import math
 import re
 from xml.etree import ElementTree
+
+import numpy as np
 
 from gpulab.workbook.data.files import decode
 
@@ -31,19 +36,45 @@ def piece_counts(content: bytes, attribute: str) -> list[int]:
     return [int(count) for tag in tags for count in re.findall(pattern, tag)]
 
 
+def stored_bytes(root: ElementTree.Element, encoded: bytes, is_raw: bool) -> int:
+    """A binary array's size, from the counts at its start. Compressed, it has equal blocks and a shorter last one."""
+    word = np.dtype(root.get("header_type", "UInt32").lower())
+    word = word.newbyteorder(">" if root.get("byte_order") == "BigEndian" else "<")
+    is_compressed = bool(root.get("compressor"))
+    count = 3 if is_compressed else 1
+    start = encoded if is_raw else base64.b64decode(encoded[: 4 * math.ceil(count * word.itemsize / 3)])
+    if not is_compressed:
+        return int(np.frombuffer(start, word, count)[0])
+    blocks, size, last = np.frombuffer(start, word, count).tolist()
+    return blocks * size - (size - last if last else 0)
+
+
 def misfit_fields(content: bytes) -> dict[str, str]:
-    """What is wrong with each field in text whose length is not the declared one. Both libraries cut or skip those."""
-    head, appended, _ = content.partition(b"<AppendedData")
-    if b"ascii" not in head:
-        return {}
+    """What is wrong with each field whose length is not the declared one. Both libraries cut or skip those."""
+    appended = re.search(rb"<AppendedData[^>]*>\s*_?", content)
+    head = content[: appended.start()] + b"</VTKFile>" if appended else content
+    root = ElementTree.parse(io.BytesIO(head)).getroot()  # `fromstring` stops at 2 GB
+
+    def count_values(array: ElementTree.Element) -> int:
+        text = "".join([array.text or "", *(key.tail or "" for key in array)])
+        if array.get("format", "ascii") == "ascii":
+            return len(text.split())
+        if appended and array.get("format") == "appended":
+            start = appended.end() + int(array.get("offset", 0))
+            size = stored_bytes(root, content[start : start + 32], is_raw=b"raw" in appended[0])
+        else:
+            size = stored_bytes(root, "".join(text.lstrip()[:64].split()).encode(), is_raw=False)
+        return size // np.dtype(array.get("type", "").lower()).itemsize
+
     faults = {}
-    for piece in ElementTree.fromstring(head + b"</VTKFile>" if appended else head).iter("Piece"):
+    for piece in root.iter("Piece"):
         points = int(piece.get("NumberOfPoints", 0))
         cells = sum(int(piece.get(f"NumberOf{kind}", 0)) for kind in ("Cells", "Verts", "Lines", "Strips", "Polys"))
         for section, rows in (("PointData", points), ("CellData", cells)):
-            for array in piece.iterfind(f"{section}/DataArray[@format='ascii']"):
-                found = len((array.text or "").split())
+            for array in piece.iterfind(f"{section}/DataArray"):
                 declared = rows * int(array.get("NumberOfComponents") or 1)
-                if found != declared and array.get("type") != "String":
+                if not declared or not re.fullmatch(r"(U?Int|Float)\d+", array.get("type", "")):
+                    continue
+                if (found := count_values(array)) != declared:
                     faults[array.get("Name", "")] = f"has {found:,} values, and its header declares {declared:,}"
     return faults

@@ -12,7 +12,7 @@ import numpy as np
 
 from gpulab.workbook.data.cells import SHAPES, Block, Contents
 from gpulab.workbook.data.files import temporary_copy
-from gpulab.workbook.data.formats.vtk import INSTALL, has_pyvista, load_xml, needs_pyvista
+from gpulab.workbook.data.formats.vtk import INSTALL, XML_POINTS, has_pyvista, load_xml, needs_pyvista, with_all_digits
 from gpulab.workbook.data.formats.vtk_cells import TURNED_WEDGE
 from gpulab.workbook.data.formats.vtk_xml import RAW_DATA, misfit_fields, piece_counts, plain_xml
 
@@ -60,10 +60,9 @@ def contents_of(mesh: Any) -> Contents:
     return contents
 
 
-def load_vtu(path: Path) -> Contents:
+def load_grid(content: bytes) -> Contents:
     import meshio
 
-    content = plain_xml(path.read_bytes(), "UnstructuredGrid")
     cell_counts = piece_counts(content, "NumberOfCells")
     has_faces = re.search(rb"Name\s*=\s*[\"'](faces|face_connectivity)[\"']", content) is not None
     if len(cell_counts) > 1 or has_faces:
@@ -87,3 +86,7 @@ def load_vtu(path: Path) -> Contents:
                 f"meshio fails on it ({error!r}). Unless it is damaged, it needs the extra gpulab[pyvista]. {INSTALL}"
             ) from error
     return load_xml(content, ".vtu")
+
+
+def load_vtu(path: Path) -> Contents:
+    return with_all_digits(load_grid, plain_xml(path.read_bytes(), "UnstructuredGrid"), XML_POINTS)
