@@ -4,7 +4,7 @@ import ase.io
 import ase.spacegroup
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from tests.workbook.atoms.written import assert_same, read, symbols
@@ -24,12 +24,15 @@ def places(positions, cell):
     return sorted((fractions.round(5) % 1).round(5).tolist())
 
 
-@given(number=st.integers(1, 230))
-def test_a_space_group_s_number_fills_the_cell_as_ase_does(tmp_path_factory, number):
+@given(number=st.integers(1, 230), origin=st.just(1))
+@example(number=227, origin=2)
+@example(number=141, origin=2)
+def test_a_space_group_s_number_fills_the_cell_as_ase_does(tmp_path_factory, number, origin):
     cell = (30, 30, 30, 90, 90, 120 if 143 <= number <= 194 else 90)
-    text = cif_file("C1 0.11(2) 0.23 0.37", f"_space_group_IT_number {number}", cell=cell)
+    symmetry = f"_space_group_IT_number {number}\n_space_group_IT_coordinate_system_code {origin}"
+    text = cif_file("C1 0.11(2) 0.23 0.37", symmetry, cell=cell)
     structure, _ = read(tmp_path_factory.mktemp("groups"), "a.cif", text)
-    expected = ase.spacegroup.crystal("C", [(0.11, 0.23, 0.37)], spacegroup=number, cellpar=cell)
+    expected = ase.spacegroup.crystal("C", [(0.11, 0.23, 0.37)], spacegroup=number, setting=origin, cellpar=cell)
     assert places(structure.positions, structure.cell) == places(expected.positions, expected.cell)
 
 
@@ -83,39 +86,81 @@ def test_elements(tmp_path, column, names, expected):
 
 
 @pytest.mark.parametrize(
-    ("formula", "labels", "expected", "guessed"),
+    ("formula", "labels", "expected"),
     [
-        ("'Cl Na'", "NA1 CL1", "Na Cl", ""),
-        ("'CL2 CO'", "CO1 CL1", "Co Cl", ""),
-        ("PbS", "PB S", "Pb S", ""),
-        ("'C2 H N O S'", "CA CD1 HO1 NA SG WAT1", "C C H N S O", ""),
-        ("'C Ca'", "Ca1 CA1", "Ca C", ""),
-        ("'Ca O'", "Ca1 CA2", "Ca Ca", ""),
-        ("'C Ca O3'", "CA1 C1 O1", "Ca C O", "(CA1 as Ca)"),
-        ("?", "NA1 CU1 CL1", "N Cu Cl", "(NA1 as N, CU1 as Cu)"),
+        ("'Cl Na'", "NA1 CL1", "Na Cl"),
+        ("'CL2 CO'", "CO1 CL1", "Co Cl"),
+        ("PbS", "PB S", "Pb S"),
+        ("'C2 H N O S'", "CA CD1 HO1 NA SG WAT1", "C C H N S O"),
+        ("'C Ca'", "Ca1 CA1", "Ca C"),
+        ("'Ca O'", "Ca1 CA2", "Ca Ca"),
+        ("'C Ca O3'", "CA1 C1 O1", "Ca C O"),
+        ("'C2 O'", "CL1 C2 O1", "C C O"),
     ],
 )
-def test_the_formula_tells_the_elements_of_labels_in_capitals(tmp_path, formula, labels, expected, guessed):
+def test_the_formula_tells_the_elements_of_labels_in_capitals(tmp_path, formula, labels, expected):
     rows = "\n".join(f"{label} 0.{index} 0 0" for index, label in enumerate(labels.split()))
     structure, warned = read(tmp_path, "a.cif", cif_file(rows, f"_chemical_formula_sum {formula}"))
-    assert symbols(structure) == expected
-    assert guessed in warned and bool(warned) == bool(guessed)
+    assert (symbols(structure), warned) == (expected, "")
+
+
+def test_without_a_formula_the_bonds_tell_the_elements(tmp_path):
+    rows = "CU1 0.5 0.5 0.5\nO1 0.5 0.5 0.89\nCA1 0.5 0.5 0.14"  # the carbon is bonded across the cell's face
+    assert symbols(read(tmp_path, "a.cif", cif_file(rows))[0]) == "Cu O C"
+
+
+def diamond(tags, row="Si 0.125 0.125 0.125", columns="label"):
+    return cif_file(row, f"_symmetry_space_group_name_H-M 'F d -3 m'\n{tags}", columns)
+
+
+@pytest.mark.parametrize(
+    ("text", "origin"),
+    [
+        (diamond("_chemical_formula_sum Si\n_cell_formula_units_Z 8"), 2),
+        (diamond("_chemical_formula_sum Si\n_cell_formula_units_Z 16"), 1),
+        (diamond("", "Si 8 0.125 0.125 0.125", "label symmetry_multiplicity"), 2),
+        (diamond("_space_group_IT_coordinate_system_code 2"), 2),
+    ],
+    ids=["8 units", "16 units", "multiplicity", "code"],
+)
+def test_the_file_may_tell_its_origin(tmp_path, text, origin):
+    structure, _ = read(tmp_path, "a.cif", text)
+    expected = ase.spacegroup.crystal("Si", [(0.125,) * 3], spacegroup=227, setting=origin, cellpar=5)
+    assert places(structure.positions, structure.cell) == places(expected.positions, expected.cell)
+
+
+def test_the_proportions_of_a_spinel_tell_its_origin(tmp_path):
+    rows = "Mg 0.125 0.125 0.125\nAl 0.5 0.5 0.5\nO 0.2624 0.2624 0.2624"
+    structure, _ = read(tmp_path, "a.cif", diamond("_chemical_formula_sum 'Al2 Mg O4'", rows))
+    assert structure.numbers.tolist() == [12] * 8 + [13] * 16 + [8] * 32
+
+
+@pytest.mark.parametrize(("angles", "turned"), [((90, 100, 90), [0.9, 0.7, 0.7]), ((90, 90, 100), [0.9, 0.8, 0.8])])
+def test_the_cell_tells_the_unique_axis(tmp_path, angles, turned):
+    text = cif_file("C1 0.1 0.2 0.3", "_symmetry_space_group_name_H-M 'P 21'", cell=(5, 6, 7, *angles))
+    structure, _ = read(tmp_path, "a.cif", text)
+    assert places(structure.positions, structure.cell) == [[0.1, 0.2, 0.3], turned]
+
+
+def test_the_cell_tells_the_axes_of_a_rhombohedral_group_given_by_number(tmp_path):
+    text = cif_file("Bi 0.2 0.2 0.2", "_space_group_IT_number 166", cell=(5, 5, 5, 57, 57, 57))
+    structure, _ = read(tmp_path, "a.cif", text)
+    assert places(structure.positions, structure.cell) == [[0.2] * 3, [0.8] * 3]
 
 
 def test_a_site_that_is_listed_twice_is_one_atom(tmp_path):
     assert symbols(read(tmp_path, "a.cif", cif_file("C1 0 0 0\nO1 0.5 0 0\nC2 1 0 0"))[0]) == "C O"
 
 
-def test_a_shared_place_gets_the_most_occupied_site(tmp_path):
-    text = cif_file("Ti 0.35 0 0 0\nZr 0.65 0 0 0\nO ? 0.5 0 0", columns="label occupancy")
+def test_a_group_with_two_places_takes_the_likelier(tmp_path):
+    text = cif_file("F1A 0.35 0.1 0 0\nF1B 0.65 0.2 0 0\nO ? 0.5 0 0\nH1 0 0.7 0 0", columns="label occupancy")
     structure, warned = read(tmp_path, "a.cif", text)
-    assert symbols(structure) == "Zr O" and "disordered" in warned
+    assert (symbols(structure), structure.positions[:, 0].tolist(), warned) == ("F O", [1, 2.5], "")
 
 
-def test_the_first_of_several_structures_is_read(tmp_path):
-    text = "data_global\n_journal_year 2000\n" + cif_file("C1 0 0 0") + cif_file("N1 0 0 0")
-    structure, warned = read(tmp_path, "a.cif", text)
-    assert symbols(structure) == "C" and "2 structures" in warned
+def test_the_first_of_several_frames_is_read(tmp_path):
+    text = "data_global\n_journal_year 2000\n" + cif_file("C1 0.2 0 0") + cif_file("C1 0.4 0 0")
+    assert read(tmp_path, "a.cif", text)[0].positions.tolist() == [[1, 0, 0]]
 
 
 def test_the_header_of_cif_2(tmp_path):
@@ -147,6 +192,16 @@ def test_a_molecule_without_a_cell(tmp_path):
         (cif_file("C1 0 0 0\nC2 0.5 0 0 0"), "a loop or a number is malformed"),
         (cif_file("C1 N1 0 0 0", columns="label label"), "a loop or a number is malformed"),
         (cif_file("C1 0 0 0", "_symmetry_space_group_name_H-M 'Q 9'"), "space group 'Q 9' is unknown"),
+        (diamond(""), r"'F d -3 m:1' \(16 atoms\) or 'F d -3 m:2' \(8 atoms\)"),
+        (diamond("_chemical_formula_sum Si"), "several origins"),
+        (cif_file("C1 0.1 0.2 0.3", "_space_group_IT_number 85"), "'P 4/n:1' .* or 'P 4/n:2'"),
+        (cif_file("C1 0 0 0", "_space_group_IT_number 225", cell=(5, 6, 7, 90, 90, 90)), "shape of space group"),
+        (cif_file("NA1 0 0 0\nCL1 0.5 0.5 0.5"), "'NA1' may be N or Na"),
+        (cif_file("Ti 0.35 0 0 0\nZr 0.65 0 0 0", columns="label occupancy"), "site 'Ti' has an occupancy of 0.35"),
+        (cif_file("F1 0.5 0 0 0\nF2 0.5 0.1 0 0", columns="label occupancy"), "disordered"),
+        (cif_file("Fe 0.9 0 0 0\nO 1 0.5 0 0", columns="label occupancy"), "disordered"),
+        (cif_file("Ti 0 0 0\nZr 0 0 0"), "'Ti' and 'Zr' are two elements at one place"),
+        (cif_file("C1 0 0 0") + cif_file("N1 0 0 0").replace("data_x", "data_y"), r"2 structures \(data_x, data_y"),
         (cif_file("Q1 0 0 0"), "element of site 'Q1'"),
         (cif_file("0 0 0", columns=""), "neither _atom_site_type_symbol nor _atom_site_label"),
     ],

@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gpulab.workbook import read_structure
-from tests.workbook.atoms.written import assert_same, gro_file, read, symbols
+from tests.workbook.atoms.written import FILES, assert_same, gro_file, read, symbols
 from tests.workbook.saved_as import SAVED_AS, awkward_copy
 
 FORMATS = {".vasp": "vasp", ".gro": "gromacs", ".cif": "cif", ".traj": "traj"}
@@ -56,6 +56,7 @@ POSCARS = {
     "VASP 4 with a formula": poscar("FeO2", "1 2"),
     "volume": poscar(scale="-64"),
     "scaled Cartesian": poscar(scale="4", mode="cartesian").replace("4 0 0\n0 4 0\n0 0 4", "1 0 0\n0 1 0\n0 0 1"),
+    "Fortran's exponents": poscar(scale="1.0D+00").replace("0.5", "5.0d-1").replace("4 0 0", "0.4D1 0 0"),
     "velocities": poscar() + "\n" + "0.1 0.1 0.1\n" * 3,
 }
 
@@ -72,6 +73,10 @@ def test_poscar_names_and_selective_dynamics(tmp_path, name):
     atoms.set_constraint(FixAtoms([0]))
     atoms.write(tmp_path / name, format="vasp")
     assert_same(read(tmp_path, name, None)[0], atoms)
+
+
+def test_a_poscar_that_fortran_wrote():
+    assert read_structure(FILES / "fortran_exponent.poscar").positions.tolist() == [[0, 0, 0], [2, 2, 2]]
 
 
 def test_an_extension_counts_for_more_than_the_word_poscar(tmp_path):
@@ -99,12 +104,16 @@ def test_gro_coordinates_that_touch(tmp_path, decimals):
     np.testing.assert_allclose(structure.positions, [position])
 
 
+def test_gro_keeps_every_decimal(tmp_path):
+    position = (-1234.56789, 0.12345678, 1)
+    structure, _ = read(tmp_path, "a.gro", gro_file([("C", "UNL", position)], decimals=9))
+    np.testing.assert_allclose(structure.positions, [position], rtol=1e-12)
+
+
 def test_gro_boxes(tmp_path):
     touching, _ = read(tmp_path, "a.gro", gro_file(WATER, "1000.000002000.00000   3.00000"))
     assert touching.cell.diag().tolist() == [10000, 20000, 30]
     assert read(tmp_path, "a.gro", gro_file(WATER, "0 0 0"))[0].cell is None
-    without, warned = read(tmp_path, "a.gro", gro_file(WATER, ""))
-    assert without.cell is None and "no box" in warned
 
 
 @pytest.mark.parametrize(
@@ -136,6 +145,7 @@ def test_a_trajectory_that_is_cut_short(tmp_path, size):
         ("POSCAR", poscar()[:-4], "promises 3 atoms, and 2 have coordinates"),
         ("POSCAR", poscar()[:20], "no line counts the atoms"),
         ("POSCAR", poscar().replace("Direct\n", "") + "0 0 0\n", "Direct or Cartesian"),
+        ("a.gro", gro_file(WATER, ""), "must give the box .* or `0 0 0` for none"),
         ("a.gro", "title\nthree\n", "second line must give the number of atoms"),
         ("a.gro", gro_file(WATER, "").replace("\n3\n", "\n5\n"), "promises 5 atoms, and 3 lines follow"),
         ("a.gro", gro_file(WATER).replace("\n3\n", "\n2\n"), "after the last atom must give the box"),

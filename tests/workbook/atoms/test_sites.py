@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gpulab.workbook import read_structure
-from tests.workbook.atoms.written import gro_file, mmcif_file, pdb_atom, pdb_file, read, symbols
+from tests.workbook.atoms.written import FILES, gro_file, mmcif_file, pdb_atom, pdb_file, read, symbols
 
 WRITERS = {"a.pdb": pdb_file, "a.cif": mmcif_file, "a.gro": gro_file}
 
@@ -150,6 +150,16 @@ def test_a_full_box_stays_periodic_under_a_crystal_s_old_space_group(tmp_path, f
 
 
 @pytest.mark.parametrize("file", ["a.pdb", "a.cif"])
+def test_a_slab_of_water_stays_periodic_under_a_crystal_s_old_space_group(tmp_path, file):
+    slab = [
+        (name, residue, np.add(position, (x, y, 0)), element)
+        for x, y in itertools.product(range(0, 21, 3), repeat=2)
+        for name, residue, position, element in water()
+    ]
+    assert read(tmp_path, file, WRITERS[file](slab, 21, "P 21 21 21"))[0].pbc == (True,) * 3
+
+
+@pytest.mark.parametrize("file", ["a.pdb", "a.cif"])
 @pytest.mark.parametrize("side", [0, 1])
 def test_a_placeholder_is_no_cell(tmp_path, file, side):
     structure, warned = read(tmp_path, file, WRITERS[file](water(), side, "P 1"))
@@ -161,6 +171,11 @@ def test_only_the_first_model_is_read(tmp_path, end):
     models = [f"MODEL {x}\n{pdb_atom(' C', 'UNL', (x, 0, 0))}{end}" for x in (1, 2)]
     structure, _ = read(tmp_path, "a.pdb", "".join(models))
     assert structure.positions.tolist() == [[1, 0, 0]]
+
+
+def test_the_cell_may_follow_the_models():
+    structure = read_structure(FILES / "cryst1_after_model.pdb")
+    assert structure.cell.tolist() == (20 * np.eye(3)).tolist()
 
 
 def test_a_warning_points_at_the_caller(tmp_path):
@@ -180,6 +195,7 @@ def test_a_warning_points_at_the_caller(tmp_path):
         ("a.pdb", pdb_file(in_a_row("ALA", "BB SC1")), "coarse-grained bead"),
         ("a.pdb", pdb_file([], 10), "no atoms"),
         ("a.cif", mmcif_file(in_a_row("UNX", "UNK", "X")), "'UNK' in residue 'UNX' has no known element"),
+        ("a.cif", mmcif_file(water()) + mmcif_file(water()[:1]).replace("data_x", "data_y"), "2 structures"),
         ("a.cif", mmcif_file(water())[:-5], "Wrong number of values"),
         ("a.gro", gro_file(in_a_row("DPPC", "NC3 PO4")), "coarse-grained bead"),
         ("a.gro", gro_file(in_a_row("W", "W")), "element of atom 'W' in residue 'W'"),

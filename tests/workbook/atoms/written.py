@@ -1,12 +1,15 @@
 """Write small structure files, and read them back."""
 
 import warnings
+from pathlib import Path
 
 import ase.data
 import numpy as np
 import torch
 
 from gpulab.workbook import read_structure
+
+FILES = Path(__file__).parents[1] / "files"
 
 
 def read(tmp_path, name, text):

@@ -1,39 +1,29 @@
-"""The CIF files of small molecules and minerals, through ASE.
+"""The CIF files of small molecules and minerals: which element each site is, and which atoms fill the cell.
 
-Left alone, ASE reads the type FE3+ as fluorine, and refuses or misapplies a space group that is not in its standard
-setting. So it gets the sites again, with plain symbols and a list of the symmetry operations.
+ASE only parses them. It would read the type FE3+ as fluorine, misapply a space group that is not in its standard
+setting, and take a half-empty site for a whole atom.
 """
 
-import io
 import re
-import warnings
+from collections import Counter, defaultdict
 from pathlib import Path
-from typing import Any
 
-import gemmi
 import numpy as np
 from ase import Atoms
 from ase.data import atomic_numbers
-from ase.io.cif import CIFBlock, parse_cif
-from ase.neighborlist import neighbor_list
-from scipy.spatial import KDTree
+from ase.io.cif import CIFBlock
 
-from gpulab.workbook.data.atoms.elements import NEVER_ONE_LETTER
-from gpulab.workbook.data.atoms.frames import first_frame
+from gpulab.workbook.data.atoms.cif_blocks import column, first_block, listed_positions
+from gpulab.workbook.data.atoms.elements import SELDOM_ONE_LETTER, elements
 from gpulab.workbook.data.atoms.mmcif import load_mmcif
+from gpulab.workbook.data.atoms.nearby import Nearby
+from gpulab.workbook.data.atoms.sites import Site
+from gpulab.workbook.data.atoms.symmetry import SAME_ATOM, copies, possible_symmetries
 
-FRACTIONS = ["_atom_site_fract_x", "_atom_site_fract_y", "_atom_site_fract_z"]
-SAME_PLACE = 1e-3  # in fractions of the cell, as in ASE
-SAME_ATOM = 0.25  # in Angstrom: more than rounding moves a site, and far less than a bond
+SAME_PLACE = 0.01  # in Angstrom, for sites that no symmetry has moved
+ROUNDING = 0.015  # how far rounded occupancies, and the counts in a formula, may be off
 
-
-def column(block: CIFBlock, *tags: str) -> list[Any]:
-    """The values of the first of these tags that has any. CIF writes ? or . for none."""
-    for tag in tags:
-        values = np.array(block.get(tag, []), object, ndmin=1).tolist()
-        if any(value not in ("?", ".", "") for value in values):
-            return values
-    return []
+Copies = tuple[np.ndarray, np.ndarray]  # each atom's position, and the listed site that it comes from
 
 
 def element(label: str) -> str:
@@ -46,84 +36,95 @@ def element(label: str) -> str:
     raise ValueError(f"cannot tell the element of site {label!r}")
 
 
-def formula_elements(block: CIFBlock) -> set[str]:
-    """From 'Cl Na', 'CL NA' or 'NaCl'."""
-    formula = str(block.get("_chemical_formula_sum", ""))
-    return {symbol.capitalize() for symbol in re.findall(r"\b[A-Z]{2}(?![A-Za-z])|[A-Z][a-z]?", formula)}
+def formula_of(block: CIFBlock) -> dict[str, float]:
+    """From 'Cl2 Mg', 'CL2 MG' or 'MgCl2'."""
+    text = str(block.get("_chemical_formula_sum", ""))
+    formula: dict[str, float] = defaultdict(float)
+    for symbol, count in re.findall(r"(\b[A-Z]{2}(?![A-Za-z])|[A-Z][a-z]?)(\d*\.?\d+)?", text):
+        formula["H" if symbol == "D" else symbol.capitalize()] += float(count or 1)
+    return formula
 
 
 def readings(label: str, formula: set[str]) -> list[str]:
-    """The elements that a label may stand for, the likeliest first. CA1 is calcium, or a carbon marked A."""
+    """The elements that a label may stand for. CA1 is calcium, or a carbon marked A."""
     one, two = label[:1], label[:2].capitalize()
     if not re.match("[A-Z]{2}", label) or one not in atomic_numbers or two not in atomic_numbers:
         return [element(re.sub("(?i)^Wat", "O", label))]
-    if label.startswith(NEVER_ONE_LETTER):
+    in_formula = [symbol for symbol in (two, one) if symbol in formula]
+    if label.startswith(SELDOM_ONE_LETTER) and in_formula != [one]:
         return [two]
-    if in_formula := [symbol for symbol in (two, one) if symbol in formula]:
-        return in_formula
-    return [one, two] if re.match("[HCNOP][^URI]", label) else [two, one]
+    return in_formula or [two, one]
 
 
-def site_elements(block: CIFBlock) -> list[str]:
+def site_elements(block: CIFBlock, labels: list[str]) -> list[str]:
+    """Each site's symbol, or nothing where only its bonds can tell."""
     if types := column(block, "_atom_site_type_symbol"):
         return [element(str(symbol)) for symbol in types]
-    labels = [str(label) for label in column(block, "_atom_site_label")]
-    if not labels:
-        raise ValueError("it has neither _atom_site_type_symbol nor _atom_site_label to tell the elements from")
-    formula = formula_elements(block)
+    formula = set(formula_of(block))
     # Where the formula has both and Ca1 accounts for its calcium, CA1 is carbon.
     formula -= {label[:2] for label in labels if re.match("[A-Z][a-z]", label) and label[0] in formula}
-    options = {label: readings(label, formula) for label in labels}
-    if guesses := [f"{label} as {symbols[0]}" for label, symbols in options.items() if len(symbols) > 1]:
-        listed = ", ".join(guesses[:5]) + (", ..." if len(guesses) > 5 else "")
-        warnings.warn(f"read labels that fit two elements ({listed}): add _atom_site_type_symbol", stacklevel=1)
-    return [options[label][0] for label in labels]
+    options = [readings(label, formula) for label in labels]
+    takers = Counter(symbol for symbols in options for symbol in symbols)
+    # An element of the formula that only one site can be is that site's.
+    options = [[symbol for symbol in own if symbol in formula and takers[symbol] == 1] or own for own in options]
+    return [own[0] if len(own) == 1 else "" for own in options]
 
 
-def symmetry_operations(block: CIFBlock) -> list[gemmi.Op]:
-    if listed := column(block, "_space_group_symop_operation_xyz", "_symmetry_equiv_pos_as_xyz"):
-        return [gemmi.Op(triplet) for triplet in listed]
-    if hall := column(block, "_space_group_name_hall", "_symmetry_space_group_name_hall"):
-        return list(gemmi.symops_from_hall(hall[0]))
-    names = column(block, "_space_group_name_h-m_alt", "_symmetry_space_group_name_h-m")
-    names += column(block, "_space_group_it_number", "_symmetry_int_tables_number")
-    name = re.sub(r"[()]|\{.*", "", str(names[0])) if names else "P 1"
-    origin = column(block, "_space_group_it_coordinate_system_code", "_symmetry_space_group_setting")
-    alpha, _, gamma = block.get_cell().angles()  # they tell rhombohedral axes from hexagonal ones
-    group = gemmi.find_spacegroup_by_name(name, alpha, gamma, prefer="2" if origin in ([2], ["2"]) else "1")
-    if group is None:
-        raise ValueError(f"its space group {names[0]!r} is unknown, and it lists no symmetry operations")
-    return list(group.operations())
+def has_stated_counts(block: CIFBlock, symbols: list[str], occupancies: np.ndarray, counts: np.ndarray) -> bool:
+    """Whether so many copies of each site agree with the file's multiplicities, or else with its formula."""
+    if stated := column(block, "_atom_site_symmetry_multiplicity", "_atom_site_site_symmetry_multiplicity"):
+        return stated == counts.tolist()
+    formula = formula_of(block)
+    present = sorted(set(symbols) - {"H"})  # X-rays often miss the hydrogens
+    if not present or not all(symbol in formula for symbol in present):
+        return False
+    units = [(counts * occupancies)[np.array(symbols) == symbol].sum() / formula[symbol] for symbol in present]
+    stated_units = column(block, "_cell_formula_units_z") or units
+    return bool(np.allclose(units, stated_units[0], rtol=ROUNDING))
 
 
-def first_block(text: str) -> CIFBlock:
-    stripped = "\n".join(line.strip() for line in text.split("\n"))  # a line of spaces would end a loop
-    stripped = stripped.removeprefix("#\\#CIF_2.0")  # ASE warns of this comment even if the rest is plain CIF
-    with warnings.catch_warnings(action="error", category=UserWarning):  # ASE would drop a row or column and go on
-        try:
-            parsed = list(parse_cif(io.StringIO(stripped)))
-        except UserWarning as fault:
-            raise ValueError(f"a loop or a number is malformed. {fault}") from None
-    blocks = [block for block in parsed if column(block, FRACTIONS[0], "_atom_site_cartn_x")]
-    if not blocks:
-        raise ValueError("it holds no atoms: no block has _atom_site coordinates")
-    if len(blocks) > 1:
-        warnings.warn(f"it holds {len(blocks)} structures, and only the first, {blocks[0].name}, is read", stacklevel=1)
-    if FRACTIONS[0] in blocks[0]:
-        for tag in (*CIFBlock.cell_tags, *FRACTIONS):
-            values = column(blocks[0], tag)
-            if not values or any(isinstance(value, str) for value in values):
-                raise ValueError(f"{tag} is missing, or has a value that is not a number")
-        if blocks[0].get_cell().rank < 3:
-            raise ValueError("its cell has no volume")
-    return blocks[0]
+def filled_cell(block: CIFBlock, symbols: list[str], occupancies: np.ndarray) -> Copies:
+    cell = block.get_cell()
+    fractions = cell.scaled_positions(listed_positions(block)).round(12)  # or a site at 0 might wrap around to 1
+    fillings = {name: copies(fractions, operations, cell) for name, operations in possible_symmetries(block).items()}
+    if len(fillings) == 1:
+        return next(iter(fillings.values()))
+    agreeing = [
+        (positions, origins)
+        for positions, origins in fillings.values()
+        if has_stated_counts(block, symbols, occupancies, np.bincount(origins))
+    ]
+    if len(agreeing) != 1:
+        choices = " or ".join(f"{name!r} ({len(origins):,} atoms)" for name, (_, origins) in fillings.items())
+        raise ValueError(
+            "its space group has several origins or settings, and nothing in the file tells which is meant: "
+            f"name it {choices}, or list its operations"
+        )
+    return agreeing[0]
 
 
-def without_near_copies(atoms: Atoms) -> Atoms:
-    """Written as 0.333, a site misses its symmetry axis at 1/3, and its copies land beside it."""
-    first, second = neighbor_list("ij", atoms, SAME_ATOM)
-    is_copy = (first < second) & (atoms.numbers[first] == atoms.numbers[second])
-    del atoms[np.unique(second[is_copy])]
+def major_sites(labels: list[str], symbols: np.ndarray, occupancies: np.ndarray, origins: np.ndarray) -> np.ndarray:
+    """Which atoms stay. Of a group that has two places, the likelier does, as long as no element gains or loses."""
+    shares = occupancies[origins]
+    is_kept = shares > 0.5
+    for symbol in np.unique(symbols[shares < 1]):
+        partial = (symbols == symbol) & (shares < 1)
+        if abs(shares[partial].sum() - is_kept[partial].sum()) > ROUNDING * partial.sum():
+            site = origins[partial & (shares > 0)][0]
+            raise ValueError(
+                f"it is disordered: site {labels[site]!r} has an occupancy of {occupancies[site]:g}, so the cell has "
+                "no one set of whole atoms. Delete the sites that you do not want, and set the others' occupancy to 1"
+            )
+    return is_kept
+
+
+def without_repeats(atoms: Atoms, labels: np.ndarray, reach: float) -> Atoms:
+    """A file may list a site and its own copy."""
+    first, second = Nearby(atoms.positions, atoms.cell).pairs(reach)
+    if (differ := atoms.numbers[first] != atoms.numbers[second]).any():
+        one, other = labels[first[differ][0]], labels[second[differ][0]]
+        raise ValueError(f"its sites '{one}' and '{other}' are two elements at one place: delete one of them")
+    del atoms[np.unique(second)]
     return atoms
 
 
@@ -132,28 +133,26 @@ def load_cif(path: Path) -> Atoms:
     if re.search(r"(?im)^[ \t]*(loop_\s+)?_atom_site\.", text):  # mmCIF, too, ends in .cif, but has a dot in its tags
         return load_mmcif(path)
     block = first_block(text)
-    symbols: Any = site_elements(block)
-    sites = CIFBlock(block.name, {**block, "_atom_site_type_symbol": symbols}).get_unsymmetrized_structure()
-    stated = column(block, "_atom_site_occupancy") or [1] * len(sites)
-    occupancies = [1 if isinstance(share, str) else share for share in stated]
-    if min(occupancies) < 1:
-        warnings.warn(
-            "it is disordered: partly occupied sites count as whole atoms, and may overlap. "
-            "A place that several share gets the most occupied",
-            stacklevel=1,
-        )
-    if not sites.cell.rank:
-        return sites
+    labels = [str(label) for label in column(block, "_atom_site_label", "_atom_site_type_symbol")]
+    if not labels:
+        raise ValueError("it has neither _atom_site_type_symbol nor _atom_site_label to tell the elements from")
+    symbols = site_elements(block, labels)
+    stated = column(block, "_atom_site_occupancy") or [1] * len(labels)
+    occupancies = np.array([1 if isinstance(share, str) else share for share in stated], float)
 
-    operations = symmetry_operations(block)
-    sites.pbc = True
-    fractions = sites.get_scaled_positions()
-    if len(operations) == 1 and not KDTree(fractions, boxsize=1).query_pairs(SAME_PLACE, p=np.inf):
-        sites.set_scaled_positions(fractions)
-        return sites  # there is nothing to add or merge, and ASE would compare every pair of sites
-    lines = ["data_sites", "_space_group_it_number 1", *(f"{tag} {block[tag]}" for tag in block.cell_tags)]
-    lines += ["loop_", "_space_group_symop_operation_xyz", *(operation.triplet() for operation in operations)]
-    lines += ["loop_", "_atom_site_type_symbol", *FRACTIONS, "_atom_site_occupancy"]
-    for symbol, (x, y, z), share in zip(symbols, fractions, occupancies, strict=True):
-        lines.append(f"{symbol} {x} {y} {z} {share}")
-    return without_near_copies(first_frame(lines, "cif"))
+    cell = block.get_cell()
+    if cell.rank:
+        positions, origins = filled_cell(block, symbols, occupancies)
+    else:
+        positions, origins = listed_positions(block), np.arange(len(labels))
+    atom_symbols = np.array(symbols, "U2")[origins]
+    if not all(symbols):
+        sites = [
+            Site(symbols[site] or labels[site], position, stated=symbols[site])
+            for site, position in zip(origins, positions.tolist(), strict=True)
+        ]
+        atom_symbols = np.array(elements(sites, cell))
+    kept = major_sites(labels, atom_symbols, occupancies, origins)
+    atoms = Atoms(atom_symbols[kept], positions[kept], cell=cell, pbc=cell.rank > 0)
+    has_copies = len(origins) > len(labels)
+    return without_repeats(atoms, np.array(labels)[origins[kept]], SAME_ATOM if has_copies else SAME_PLACE)

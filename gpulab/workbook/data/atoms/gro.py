@@ -1,32 +1,38 @@
-"""GROMACS's GRO files. ASE reads the first frame, once it has the usual columns. The elements are ours to find."""
+"""GROMACS's GRO files. ASE reads only those with three decimals, and guesses their elements badly."""
 
 import re
-import warnings
 from pathlib import Path
 
+import numpy as np
 from ase import Atoms
+from ase.cell import Cell
+from ase.units import nm
 
 from gpulab.workbook.data.atoms.elements import elements
-from gpulab.workbook.data.atoms.frames import first_frame
 from gpulab.workbook.data.atoms.sites import Site, without_virtual_sites
 
+BOX_ORDER = [0, 4, 8, 1, 2, 3, 5, 6, 7]  # the diagonal comes first
 
-def usual_row(row: str) -> str:
-    """ASE takes eight characters for a coordinate. The gap between the decimal points gives a file's own width."""
+
+def parse_site(row: str) -> Site:
+    """The gap between the decimal points gives the width of a coordinate."""
     points = [point.start() for point in re.finditer(r"\.", row[20:])]
     if len(points) < 3:
         raise ValueError(f"an atom's line must have three coordinates from column 21 on: {row!r}")
     width = points[1] - points[0]
-    fields = [row[start : start + width].strip() for start in range(20, 20 + 3 * width, width)]
-    return row[:20] + "".join(f"{field:>8.8}" for field in fields)
+    position = [float(row[start : start + width]) * nm for start in range(20, 20 + 3 * width, width)]
+    return Site(row[10:15].strip(), position, residue=row[5:10].strip(), residue_id=row[:5])
 
 
-def usual_box(line: str) -> str:
-    """With spaces, which a box of 1,000 nm or more leaves no room for."""
-    words = re.sub(r"(\.\d{5})(?=-|\d{4,}\.)", r"\1 ", line).split()
+def parse_box(line: str) -> Cell:
+    words = re.sub(r"(\.\d{5})(?=-|\d{4,}\.)", r"\1 ", line).split()  # 1,000 nm leave no room for a space
     if len(words) not in (3, 9) or not all(re.fullmatch(r"[-+.\deE]+", word) for word in words):
-        raise ValueError(f"the line after the last atom must give the box as 3 or 9 numbers: {line!r}")
-    return " ".join(words)
+        raise ValueError(
+            f"the line after the last atom must give the box as 3 or 9 numbers, or `0 0 0` for none, but is {line!r}"
+        )
+    box = np.zeros(9)
+    box[BOX_ORDER[: len(words)]] = words
+    return Cell(box.reshape(3, 3) * nm)
 
 
 def load_gro(path: Path) -> Atoms:
@@ -39,17 +45,8 @@ def load_gro(path: Path) -> Atoms:
     rows = [line for line in lines[:count] if line.strip()]
     if len(rows) < count:
         raise ValueError(f"it is cut short: it promises {count:,} atoms, and {len(rows):,} lines follow")
-    box = "".join(lines[count : count + 1]).strip()
-    if not box:
-        warnings.warn("it has no box after its last atom, so there is no cell", stacklevel=1)
-
-    frame = ["", str(count), *map(usual_row, rows), usual_box(box) if box else "0 0 0"]
-    read = first_frame(frame, "gromacs")
-    sites = [
-        Site(row[10:15].strip(), position, residue=row[5:10].strip(), residue_id=row[:5])
-        for row, position in zip(rows, read.positions.tolist(), strict=True)
-    ]
-    sites = without_virtual_sites(sites)
+    cell = parse_box("".join(lines[count : count + 1]).strip())
+    sites = without_virtual_sites([parse_site(row) for row in rows])
     if not sites:
         return Atoms()
-    return Atoms(elements(sites), [site.position for site in sites], cell=read.cell, pbc=read.cell.lengths() > 0)
+    return Atoms(elements(sites, cell), [site.position for site in sites], cell=cell, pbc=cell.lengths() > 0)

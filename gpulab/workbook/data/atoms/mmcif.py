@@ -6,6 +6,7 @@ import gemmi
 from ase import Atoms
 
 from gpulab.workbook.data.atoms.box import set_box
+from gpulab.workbook.data.atoms.cif_blocks import check_one_structure
 from gpulab.workbook.data.atoms.sites import Site, one_location, without_virtual_sites
 
 
@@ -28,6 +29,9 @@ def load_mmcif(path: Path) -> Atoms:
     blocks = [block for block in gemmi.cif.read_file(str(path)) if block.find_values("_atom_site.Cartn_x")]
     if not blocks:
         raise ValueError("it holds no atoms with Cartesian coordinates (_atom_site.Cartn_x)")
+    check_one_structure(
+        [block.name for block in blocks], [list(block.find_values("_atom_site.type_symbol")) for block in blocks]
+    )
     structure = gemmi.make_structure_from_block(blocks[0])
     if len(structure) == 0:
         raise ValueError("its _atom_site table lacks a column that mmCIF requires, such as id or type_symbol")
@@ -40,5 +44,5 @@ def load_mmcif(path: Path) -> Atoms:
         return Atoms()
     atoms = Atoms([gemmi.Element(site.stated).atomic_number for site in sites], [site.position for site in sites])
     other_name = gemmi.cif.as_string(blocks[0].find_value("_space_group.name_H-M_alt") or "?")
-    set_box(atoms, structure.cell.parameters, structure.spacegroup_hm or other_name)
+    set_box(atoms, sites, structure.cell.parameters, structure.spacegroup_hm or other_name)
     return atoms

@@ -6,6 +6,7 @@ from pathlib import Path
 from ase import Atoms
 
 from gpulab.workbook.data.atoms.box import set_box
+from gpulab.workbook.data.atoms.comments import ipi_units
 from gpulab.workbook.data.atoms.elements import elements
 from gpulab.workbook.data.atoms.sites import Site, one_location, without_virtual_sites
 
@@ -27,13 +28,13 @@ def names_are_aligned(text: str) -> bool:
     return indented is not None and misplaced is None
 
 
-def parse_site(line: str, aligned: bool) -> Site:
+def parse_site(line: str, aligned: bool, unit: float) -> Site:
     if len(line) < 54:
         raise ValueError(f"an atom's line ends before its coordinates do: {line!r}")
     name = line[12:16].strip()
     return Site(
         name,
-        numbers_in(line, COORDINATES),
+        [number * unit for number in numbers_in(line, COORDINATES)],
         residue=line[17:21].strip(),
         residue_id=line[21:27],
         stated=re.sub("[^A-Za-z]", "", line[76:78]).capitalize(),
@@ -46,20 +47,25 @@ def parse_site(line: str, aligned: bool) -> Site:
 def load_pdb(path: Path) -> Atoms:
     text = path.read_text(encoding="utf-8")
     aligned = names_are_aligned(text)
+    unit, cell_unit = ipi_units(text.partition("\n")[0] if text.startswith("TITLE") else "", default=1)
     sites: list[Site] = []
-    cell_line = None
+    cell_line, in_first_model = "", True
     for line in text.splitlines():
         if line.startswith("END") or (line.startswith("MODEL") and sites):
+            in_first_model = False
+        if not in_first_model and (cell_line or line.rstrip() == "END"):  # the cell may come after the models
             break
         if line.startswith("CRYST1"):
             cell_line = line
-        elif line.startswith(("ATOM", "HETATM")):
-            sites.append(parse_site(line, aligned))
+        elif in_first_model and line.startswith(("ATOM", "HETATM")):
+            sites.append(parse_site(line, aligned, unit))
 
     sites = without_virtual_sites(one_location(sites))
     if not sites:
         return Atoms()
-    atoms = Atoms(elements(sites), [site.position for site in sites])
+    atoms = Atoms(positions=[site.position for site in sites])
     if cell_line:
-        set_box(atoms, numbers_in(cell_line, CELL), space_group=cell_line[54:66].strip())
+        set_box(atoms, sites, numbers_in(cell_line, CELL), space_group=cell_line[54:66].strip())
+        atoms.set_cell(atoms.cell.array * cell_unit)
+    atoms.set_chemical_symbols(elements(sites, atoms.cell))
     return atoms

@@ -7,7 +7,7 @@ from pathlib import Path
 from ase import Atoms
 from ase.data import atomic_numbers
 
-from gpulab.workbook.data.atoms.frames import first_frame
+from gpulab.workbook.data.atoms.frames import first_frame, plain_exponents
 
 
 def symbols_in_title(title: str, counts: list[int]) -> list[str]:
@@ -53,4 +53,5 @@ def load_poscar(path: Path) -> Atoms:
     rows = list(itertools.takewhile(lambda row: len(row.split()) >= 3, body[modes : modes + sum(counts)]))
     if len(rows) < sum(counts):
         raise ValueError(f"it is cut short: it promises {sum(counts):,} atoms, and {len(rows):,} have coordinates")
-    return first_frame([*header, " ".join(symbols), " ".join(map(str, counts)), *body[:modes], *rows], "vasp")
+    lines = [*header, " ".join(symbols), " ".join(map(str, counts)), *body[:modes], *rows]
+    return first_frame([plain_exponents(line) for line in lines], "vasp")

@@ -4,10 +4,12 @@ import re
 from pathlib import Path
 
 from ase import Atoms
+from ase.cell import Cell
 from ase.data import atomic_numbers, chemical_symbols
 
-from gpulab.workbook.data.atoms.elements import elements
-from gpulab.workbook.data.atoms.frames import first_frame
+from gpulab.workbook.data.atoms.comments import ipi_cell, xyz_units
+from gpulab.workbook.data.atoms.elements import OFTEN_ONE_LETTER, elements
+from gpulab.workbook.data.atoms.frames import first_frame, plain_exponents
 from gpulab.workbook.data.atoms.sites import VIRTUAL, Site, warn_of_virtual, without_virtual_sites
 
 NUMBER = r"[-+]?\.?\d\S*"
@@ -39,7 +41,7 @@ def parse_tinker(lines: list[str], count: int) -> Atoms:
         _, name, *position = row.split()[:5]
         sites.append(Site(name, [float(word) for word in position]))
     sites = without_virtual_sites(sites)
-    return Atoms(elements(sites), [site.position for site in sites], cell=box, pbc=box is not None)
+    return Atoms(elements(sites, Cell.new(box)), [site.position for site in sites], cell=box, pbc=box is not None)
 
 
 def symbol_of(word: str) -> str:
@@ -60,10 +62,16 @@ def is_virtual(row: str) -> bool:
 
 
 def plain_row(row: str) -> str:
-    """With a symbol, and with e for the exponents of Mathematica (3.1*^-6) and Fortran (3.1D-6)."""
     words = row.split()
-    position = [re.sub(r"(?<=[\d.])(\*\^|[Dd])(?=[-+]?\d+$)", "e", word) for word in words[1:4]]
-    return " ".join([symbol_of(words[0]), *position, *words[4:]])
+    return " ".join([symbol_of(words[0]), plain_exponents(" ".join(words[1:4])), *words[4:]])
+
+
+def correct_names(atoms: Atoms, names: list[str]) -> None:
+    """Some programs write an atom's name where its symbol belongs, so CA may be a carbon."""
+    if any(OFTEN_ONE_LETTER.fullmatch(name) for name in set(names)):
+        listed = zip(names, atoms.positions.tolist(), atoms.get_chemical_symbols(), strict=True)
+        sites = [Site(name, position, stated=symbol) for name, position, symbol in listed]
+        atoms.set_chemical_symbols(elements(sites, atoms.cell))
 
 
 def with_capital_keys(comment: str) -> str:
@@ -90,12 +98,21 @@ def parse_xyz(comment: str, lines: list[str], count: int) -> Atoms:
     columns = re.search(r'Properties\s*=\s*"?(\S+)', comment)
     if columns and not re.search(r"(^|:)pos(itions)?:R:3", columns[1]):  # ASE would put them all at 0
         raise ValueError("its Properties name no pos:R:3 column")
+    names = []
     if not columns or (columns[1].startswith("species:S:1:pos") and ":Z:" not in columns[1]):
         warn_of_virtual([row.split()[0] for row in rows if is_virtual(row)])
-        rows = [plain_row(row) for row in rows if not is_virtual(row)]
-    if not columns and not re.search(r"Lattice\s*=", comment):
-        comment = ""  # free text, which ASE would try to parse
-    return first_frame([str(len(rows)), comment, *rows, *lattice_rows], "extxyz")
+        rows = [row for row in rows if not is_virtual(row)]
+        names = [row.split()[0] for row in rows]
+        rows = [plain_row(row) for row in rows]
+    is_extended = columns or re.search(r"Lattice\s*=", comment)  # ASE would try to parse free text too
+    atoms = first_frame([str(len(rows)), comment if is_extended else "", *rows, *lattice_rows], "extxyz")
+    if (cell := ipi_cell(comment)) is not None:
+        atoms.cell, atoms.pbc = cell, True
+    unit, cell_unit = xyz_units(comment)
+    atoms.positions *= unit
+    atoms.set_cell(atoms.cell.array * cell_unit)
+    correct_names(atoms, names)
+    return atoms
 
 
 def load_xyz(path: Path) -> Atoms:
