@@ -6,11 +6,8 @@ import numpy as np
 import torch
 from scipy.spatial import KDTree
 
-
-def as_array(values: Any) -> np.ndarray:
-    """Any tensor or array on the host, floats as float64."""
-    tensor = (values if isinstance(values, torch.Tensor) else torch.tensor(np.array(values))).detach().cpu()
-    return (tensor.double() if tensor.is_floating_point() else tensor).numpy()
+from gpulab.workbook.measure.check_inputs import as_array as as_array
+from gpulab.workbook.measure.check_inputs import as_coordinates, as_flags, as_integers, as_points, as_reach
 
 
 def rounding(values: Any) -> float:
@@ -19,20 +16,39 @@ def rounding(values: Any) -> float:
 
 
 def check_close(actual: Any, expected: Any, tolerance: float) -> None:
-    """The largest error may be `tolerance` times the largest expected value."""
+    """The largest error may be `tolerance` times the largest finite expected value. An infinity is close only to
+    itself, and a NaN to nothing."""
+    if not 0 <= tolerance < np.inf:
+        raise ValueError(f"tolerance must be finite, and zero or more, got {tolerance}")
     actual, expected = as_array(actual), as_array(expected)
     if actual.shape != expected.shape:
         raise AssertionError(f"the shape is {actual.shape}, expected {expected.shape}")
-    wrong = ~(np.abs(actual - expected) <= tolerance * np.abs(expected).max(initial=0))
+    wrong = ~are_close(actual, expected, float(tolerance))
+    if not wrong.any():
+        return
+    place = tuple(np.argwhere(wrong)[0].tolist())
     digits = 15 if 0 < tolerance < 1e-7 else 8  # enough to show the difference
-    if wrong.ndim == 0 and wrong:
-        raise AssertionError(f"got {actual:.{digits}g}, expected {expected:.{digits}g}")
-    if wrong.any():
-        place = tuple(np.argwhere(wrong)[0].tolist())
-        raise AssertionError(
-            f"{wrong.sum():,} of {wrong.size:,} values differ. "
-            f"At {place}: {actual[place]:.{digits}g}, expected {expected[place]:.{digits}g}"
-        )
+    got, wanted = (written(values[place].item(), digits) for values in (actual, expected))
+    if wrong.ndim == 0:
+        raise AssertionError(f"got {got}, expected {wanted}")
+    raise AssertionError(f"{wrong.sum():,} of {wrong.size:,} values differ. At {place}: {got}, expected {wanted}")
+
+
+def are_close(actual: np.ndarray, expected: np.ndarray, tolerance: float) -> np.ndarray:
+    has_integers = actual.dtype.kind in "iu" or expected.dtype.kind in "iu"
+    if has_integers and tolerance < np.finfo(np.float64).eps:  # float64 would round those past 2**53
+        exact = actual.dtype if actual.dtype == expected.dtype else object
+        return np.asarray(actual.astype(exact) == expected.astype(exact))
+    wide = np.result_type(actual, expected, np.float64)  # in which no difference wraps around
+    actual, expected = actual.astype(wide, copy=False), expected.astype(wide, copy=False)
+    with np.errstate(invalid="ignore", over="ignore"):
+        errors, sizes = np.abs(actual - expected), np.abs(expected)
+        allowed = tolerance * np.max(sizes, initial=0, where=np.isfinite(sizes))
+    return (actual == expected) | (np.isfinite(errors) & (errors <= allowed))
+
+
+def written(number: complex, digits: int) -> str:
+    return str(number) if isinstance(number, int) else f"{number:.{digits}g}"
 
 
 def check_ball_query(
@@ -42,9 +58,11 @@ def check_ball_query(
     if select not in ("nearest", "first", "any"):
         raise ValueError(f"select must be 'nearest', 'first' or 'any', got {select!r}")
     slack = rounding(points)
-    indices, points, queries = as_array(indices), as_array(points), as_array(queries)
-    if indices.ndim != 2 or len(indices) != len(queries):
-        raise AssertionError(f"indices has shape {indices.shape}, expected ({len(queries)}, max_points)")
+    points, queries = as_points(points, "points"), as_points(queries, "queries")
+    radius = as_reach(radius, "radius", points, queries)
+    indices = as_integers(indices, "indices", (len(queries), "max_points"))
+    if indices.shape[1] == 0:
+        raise AssertionError("indices has no columns, so it answers nothing")
     cap, used = indices.shape[1], indices >= 0
     outer = radius * (1 + slack)
     tree = KDTree(points)
@@ -79,10 +97,8 @@ def check_ball_query(
         require(~used[:, 1:] | (indices[:, 1:] > indices[:, :-1]), "are not in ascending order")
         require(~passes_over_a_point(indices, tree, queries, radius * (1 - slack)), "pass over a lower index")
     if truncated is not None:
-        require(
-            np.where(as_array(truncated), best[:, cap] <= outer, ~surely_inside[:, cap]),
-            "have the wrong truncation flag",
-        )
+        flags = as_flags(truncated, "truncated", len(queries))
+        require(np.where(flags, best[:, cap] <= outer, ~surely_inside[:, cap]), "have the wrong truncation flag")
 
 
 def passes_over_a_point(indices: np.ndarray, tree: KDTree, queries: np.ndarray, radius: float) -> np.ndarray:
@@ -100,7 +116,7 @@ def shorten(values: list[Any]) -> str:
 
 def check_rows(found: np.ndarray, reference: np.ndarray, required: np.ndarray, peer: str) -> None:
     """`found` must hold each required row of `reference` once, and may hold its other rows."""
-    both = np.concatenate([found, reference]).astype(np.int64)
+    both = np.concatenate([found, reference])
     order = np.lexsort(both.T[::-1])
     labels = np.empty(len(both), np.int64)
     labels[order] = np.cumsum(np.r_[False, (both[order[1:]] != both[order[:-1]]).any(1)])[: len(both)]
@@ -120,23 +136,30 @@ def check_rows(found: np.ndarray, reference: np.ndarray, required: np.ndarray, p
 def check_ball_pairs(pairs: Any, points: Any, queries: Any, radius: float) -> None:
     """Check `(2, E)` pairs of query and point, in any order, against scipy."""
     slack = rounding(points)
-    near = KDTree(as_array(queries)).sparse_distance_matrix(
-        KDTree(as_array(points)), radius * (1 + slack), output_type="ndarray"
-    )
-    check_rows(as_array(pairs).T, np.c_[near["i"], near["j"]], near["v"] <= radius * (1 - slack), "scipy")
+    points, queries = as_points(points, "points"), as_points(queries, "queries")
+    radius = as_reach(radius, "radius", points, queries)
+    found = as_integers(pairs, "pairs", (2, "E")).T
+    near = KDTree(queries).sparse_distance_matrix(KDTree(points), radius * (1 + slack), output_type="ndarray")
+    check_rows(found, np.c_[near["i"], near["j"]], near["v"] <= radius * (1 - slack), "scipy")
 
 
 def check_neighbors(edge_index: Any, positions: Any, cutoff: float, *, box: Any = None) -> None:
-    """Check a full list of one system against scipy's `query_pairs`. `box` holds the three sides of a
-    periodic box, each over twice the cutoff."""
-    slack, positions = rounding(positions) * cutoff, as_array(positions)
+    """Check a full list of one system against scipy's `query_pairs`. `box` holds the sides of a periodic box."""
+    slack, positions = rounding(positions), as_points(positions, "positions")
+    cutoff = as_reach(cutoff, "cutoff", positions)
     if box is not None:
-        box = as_array(box)
+        box = as_coordinates(box, "box")
+        if box.shape not in ((), (1,), positions.shape[1:]) or not (box > 0).all() or (box < 2 * cutoff).any():
+            raise ValueError(
+                f"box must hold sides of at least twice the cutoff of {cutoff:g}, since scipy finds only an atom's "
+                f"nearest image, got {box.tolist()}. check_periodic_neighbors takes any cell"
+            )
         positions = positions % box % box  # a tiny negative number wraps to the side itself at first
-    pairs = KDTree(positions, boxsize=box).query_pairs(cutoff + slack, output_type="ndarray")
+    found = as_integers(edge_index, "edge_index", (2, "E")).T
+    pairs = KDTree(positions, boxsize=box).query_pairs(cutoff * (1 + slack), output_type="ndarray")
     vectors = positions[pairs[:, 1]] - positions[pairs[:, 0]]
     lengths = np.linalg.norm(vectors if box is None else vectors - box * np.round(vectors / box), axis=1)
-    check_rows(as_array(edge_index).T, np.r_[pairs, pairs[:, ::-1]], np.tile(lengths < cutoff - slack, 2), "scipy")
+    check_rows(found, np.r_[pairs, pairs[:, ::-1]], np.tile(lengths < cutoff * (1 - slack), 2), "scipy")
 
 
 def check_periodic_neighbors(
@@ -146,7 +169,15 @@ def check_periodic_neighbors(
     from ase import Atoms
     from ase.neighborlist import neighbor_list
 
-    slack = rounding(positions) * cutoff + 1e-12
-    atoms = Atoms(positions=as_array(positions), cell=as_array(cell), pbc=as_array(pbc))
-    i, j, images, lengths = neighbor_list("ijSd", atoms, cutoff + slack)
-    check_rows(np.c_[as_array(edge_index).T, as_array(shifts)], np.c_[i, j, images], lengths < cutoff - slack, "ASE")
+    slack, positions = rounding(positions) + 1e-12, as_points(positions, "positions")
+    cutoff = as_reach(cutoff, "cutoff", positions)
+    if cutoff == np.inf:
+        raise ValueError("cutoff must be finite. Without a cell, check_neighbors takes an infinite one")
+    atoms = Atoms(positions=positions, cell=as_coordinates(cell, "cell"), pbc=as_array(pbc))
+    periodic = atoms.cell.array[atoms.pbc]
+    if len(periodic) and np.linalg.matrix_rank(periodic) < len(periodic):  # ASE would make up the missing vectors
+        raise ValueError(f"the cell's periodic vectors must be independent, got {periodic.tolist()}")
+    pairs = as_integers(edge_index, "edge_index", (2, "E")).T
+    found = np.c_[pairs, as_integers(shifts, "shifts", (len(pairs), 3))]
+    i, j, images, lengths = neighbor_list("ijSd", atoms, cutoff * (1 + slack))
+    check_rows(found, np.c_[i, j, images], lengths < cutoff * (1 - slack), "ASE")
