@@ -71,6 +71,6 @@ def test_only_batches_that_ran_with_both_searches_are_shown():
 
 
 def test_the_matrix_products_stand_beside_the_published_linear():
-    profile = Breakdown({"matrix products": 3.0, "search": 1.0}, {}, 0, "a CPU")
+    profile = Breakdown({"matrix products": 3.0, "search": 1.0}, {}, 0, "a CPU", ("cudaFree",))
     table = profile_table({name: [profile, profile] for name in "abc"}, "")
     assert table.rows[1][1:] == ["share of matrix products", "75.0% → 75.0%", "", "80.0% → 94.9%"]

@@ -52,6 +52,28 @@ def test_groups_and_phases(device):
     assert {"products, forward", "products, backward", "the rest, backward"} <= result.host.keys()
 
 
+def test_a_share_holds_both_phases_and_a_misspelt_group_is_an_error():
+    result = Breakdown({"matmul, backward": 6, "matmul, forward": 2, "copies": 2}, {}, 0, "", ("matmul", "norm"))
+    groups = ["matmul", "matmul, forward", "copies", "norm", "norm, backward", "host waits", "the rest"]
+    assert [result.share(group) for group in groups] == [0.8, 0.2, 0.2, 0, 0, 0, 0]
+    with pytest.raises(ValueError, match="no group 'matmull'. It has.*'matmul'"):
+        result.share("matmull")
+    for group in ("aten::mm, forward", "mm", "the rest"):
+        with pytest.raises(ValueError, match="no group"):
+            Breakdown({"aten::mm": 1}, {}, 0, "").share(group)
+
+
+def test_the_hosts_waits_have_a_share_beside_a_gpu():
+    result = Breakdown({"host waits": 3, "aten::mm": 1}, {"aten::mm": 3}, 1, "")
+    assert (result.share("host waits"), result.share("aten::mm")) == (0.75, 1)
+
+
+def test_a_group_that_names_a_copy_or_a_wait_gets_it():
+    x = torch.ones(8, 8)
+    result = breakdown(lambda: x.clone()[0, 0].item(), groups={"clones": "aten::clone", "reads": "aten::item"})
+    assert result.host.keys() & {"clones", "reads", "copies", "host waits"} == {"clones", "reads"}
+
+
 def test_plots_show_ratios_and_what_is_missing():
     rows = [
         ("base", 1, [2.0], "ok"),

@@ -40,6 +40,63 @@ def test_a_sweep_drops_what_would_take_too_long(clock):
     assert [m.status for m in timings.series("fast")] == ["ok"] * 3
 
 
+@pytest.mark.parametrize(
+    "sizes, seconds_at, over_budget",
+    [
+        ([0, 1, 2], lambda n: 0.1 + n, []),
+        ([0, 1, 9], lambda n: 0.1 + n, [9]),
+        ([100, 10, 1], lambda n: n**2 / 100, []),
+        ([1, 2, 50, 3, 60], lambda n: n, [50, 60]),
+        ([4, 4, 4], lambda n: n, []),
+        ([6, 6, 7], lambda n: n, [6, 7]),
+        ([1, 1000, 10**6], lambda n: 1, []),  # a fixed cost does not grow
+    ],
+)
+def test_a_sweep_leaves_out_only_what_would_really_take_too_long(clock, sizes, seconds_at, over_budget):
+    timings = sweep(lambda n: {"a": lambda: clock.append(("a", seconds_at(n)))}, sizes, budget=5)
+    assert [m.size for m in timings.measurements if m.status != "ok"] == over_budget
+
+
+@pytest.mark.parametrize("in_the_inputs", [False, True])
+def test_running_out_of_memory_says_nothing_about_a_smaller_size(in_the_inputs):
+    def contenders_for(size):
+        def allocate():
+            return bytearray(size)
+
+        if in_the_inputs:
+            allocate()
+        return {"a": allocate}
+
+    timings = sweep(contenders_for, [2, 2**60, 1, 2**61])
+    assert [m.status for m in timings.series("a")] == ["ok", "out of memory", "ok", "out of memory"]
+
+
+@pytest.mark.parametrize("sizes, budget", [([1], float("nan")), ([1], -1), ([1, -1], 5)])
+def test_a_sweep_refuses_what_it_cannot_predict_with(sizes, budget):
+    with pytest.raises(ValueError, match="zero or more"):
+        sweep(lambda n: {"a": int}, sizes, budget=budget)
+
+
+def test_the_one_cold_run_is_timed_without_the_meters_own_work(clock, monkeypatch):
+    monkeypatch.setattr("gc.collect", lambda: clock.append(("collect", 100)))
+    assert compare({"a": lambda: clock.append(("a", 1))}, repeats=0, memory=True)["a"].seconds == [1]
+
+
+def test_work_on_a_gpu_is_waited_for_though_no_device_is_named(clock, monkeypatch):
+    queue = []
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.cuda, "synchronize", lambda: queue and clock.append(queue.pop()))
+    assert compare({"a": lambda: queue.append(("kernel", 3))})["a"].median == 3
+
+
+@pytest.mark.parametrize(
+    "measure", [lambda device: compare({"a": int}, device), lambda device: peak_memory(int, device)]
+)
+def test_another_accelerator_is_not_taken_for_the_cpu(measure):
+    with pytest.raises(ValueError, match='got "mps"'):
+        measure("mps")
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="the cap is for Linux")
 def test_running_out_of_memory_is_a_result():
     timings = sweep(lambda n: {"ones": lambda: torch.ones(n)}, [10, 10**9, 10**10], memory_budget=2e8)
@@ -62,7 +119,7 @@ def test_the_call_that_checks_the_budget_is_the_first_warm_up(clock, warmup, cal
     assert len(clock) == calls and timings["a"].seconds == [1, 1, 1]
 
 
-@pytest.mark.parametrize("budget", [-1, float("nan")])
+@pytest.mark.parametrize("budget", [-1, 0, float("nan")])
 def test_a_budget_must_be_positive(budget):
     with pytest.raises(ValueError, match="memory_budget must be a positive"):
         compare({"a": int}, memory_budget=budget)

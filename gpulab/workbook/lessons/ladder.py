@@ -36,8 +36,8 @@ def show_ladder(timings: Timings, work: Mapping[str, Counts], per: tuple[int, st
     draw_dots(sectors_panel, timings.names, sectors, NOT_COUNTED)
     times_panel.set(title="Measured time", xlabel="milliseconds", ylim=(len(rungs) - 0.5, -0.7))
     times_panel.set_yticks(range(len(rungs)), map(literal, timings.names))
-    instructions_panel.set(title="Counted instructions", xlabel=f"warp instructions per {item}")
-    sectors_panel.set(title="Counted memory traffic", xlabel=f"32-byte sectors per {item}")
+    instructions_panel.set(title="Counted instructions", xlabel=f"warp instructions per {literal(item)}")
+    sectors_panel.set(title="Counted memory traffic", xlabel=f"32-byte sectors per {literal(item)}")
     method = f"Times are measured on {timings.hardware}. Work is counted for a GPU, and a count is not a time."
     show(f"{caption} Further left is better. {method}".strip())
 

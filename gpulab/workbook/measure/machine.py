@@ -32,8 +32,16 @@ def pick_device() -> torch.device:
     return torch.device("cpu")
 
 
+def is_gpu(device: Device) -> bool:
+    """Any other accelerator would be taken for the CPU, and be timed without waiting for it."""
+    kind = torch.device(device).type
+    if kind not in ("cpu", "cuda"):
+        raise ValueError(f'only "cpu" and "cuda" devices can be measured, got "{device}"')
+    return kind == "cuda"
+
+
 def hardware(device: Device) -> str:
-    if torch.device(device).type == "cuda":
+    if is_gpu(device):
         return torch.cuda.get_device_name(device)
     name = platform.processor() or platform.machine()
     with contextlib.suppress(OSError):
@@ -57,5 +65,7 @@ def describe(device: Device) -> dict[str, Any]:
 
 def synchronize(device: Device) -> None:
     """Wait until the device has finished all that was launched."""
-    if torch.device(device).type == "cuda":
+    if is_gpu(device):
         torch.cuda.synchronize(device)
+    elif torch.cuda.is_initialized():  # the caller may have left `device` at its default, and still use the GPU
+        torch.cuda.synchronize()

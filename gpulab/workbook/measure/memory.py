@@ -1,12 +1,11 @@
-"""Measure peak memory, and turn running out of it into an exception."""
+"""Hold a call to a budget of memory, and turn running out of memory into an exception."""
 
 import contextlib
-import ctypes
-import gc
+import errno
 import math
 import os
+import re
 import sys
-import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from unittest import mock
@@ -16,68 +15,20 @@ import psutil
 import torch
 
 from gpulab.workbook.measure.machine import Device
+from gpulab.workbook.measure.peak import peak_memory
 
 # Bytes that the cap allows beyond a budget: for compilers and libraries' buffers, and for threads' stacks.
 HEADROOM = 2**29 + 2**25 * (os.cpu_count() or 1)
+# What libraries say when they have no type of error for it. Anything can be allocated, so a loose word will not do.
 REFUSALS = (
-    "can't allocate memory",
-    "Cannot allocate memory",
-    "Failed to allocate",
-    "can't start new thread",
-    "bad_alloc",
-    "out of memory",
-    "half of the device's memory",
+    r"DefaultCPUAllocator: (can't allocate|not enough) memory",  # torch
+    r"\bCUDA\b.{0,20}\bout of memory|CUBLAS_STATUS_ALLOC_FAILED",  # the driver, through torch, Warp, Triton or DGL
+    r"Failed to allocate [\d,]+ bytes",  # Warp
+    r"could not allocate memory|failed to allocate memory$",  # vesin
+    r"std::bad_alloc|Cannot allocate memory",  # C++ and C
+    r"^can't start new thread$",  # no room for its stack
+    r"over the limit of .*\bmemory",  # our searches
 )
-
-
-def release_memory() -> None:
-    gc.collect()
-    if sys.platform == "linux":
-        with contextlib.suppress(AttributeError):
-            ctypes.CDLL(None).malloc_trim(0)  # else pages freed earlier are reused and look free
-
-
-def growth_during(function: Callable[[], object], size_now: Callable[[], int]) -> int:
-    """How far a size rises above its start during one call, sampled every millisecond."""
-    sizes, done = [size_now()], threading.Event()
-
-    def watch() -> None:
-        while not done.wait(0.001):
-            sizes.append(size_now())
-
-    watcher = threading.Thread(target=watch)
-    watcher.start()
-    try:
-        result = function()
-        sizes.append(size_now())
-        del result
-    finally:
-        done.set()
-        watcher.join()
-    return max(sizes) - sizes[0]
-
-
-def used_outside_torch(device: Device) -> int:
-    """Bytes of a GPU that torch's allocator does not hold, such as DGL's and Warp's own buffers."""
-    reserved = torch.cuda.memory_reserved(device)
-    free, total = torch.cuda.mem_get_info(device)
-    return total - free - max(reserved, torch.cuda.memory_reserved(device))  # torch may have been busy in between
-
-
-def peak_memory(function: Callable[[], object], device: Device = "cpu") -> int:
-    """Bytes that one call needs on top of what is in use. On the CPU, that is the growth of the process's resident
-    size. On CUDA, it is torch's own count, plus the growth of all else that is on the GPU."""
-    if torch.device(device).type != "cuda":
-        release_memory()
-        process = psutil.Process()
-        return growth_during(function, lambda: process.memory_info().rss)
-    gpu = torch.device(device)
-    gpu = torch.device("cuda", torch.cuda.current_device()) if gpu.index is None else gpu  # each thread has its own
-    torch.cuda.synchronize(gpu)  # at which Warp gives back the memory that it has freed
-    torch.cuda.reset_peak_memory_stats(gpu)
-    before = torch.cuda.memory_allocated(gpu)
-    outside = growth_during(function, lambda: used_outside_torch(gpu))
-    return torch.cuda.max_memory_allocated(gpu) - before + outside
 
 
 def available_memory() -> int:
@@ -137,17 +88,21 @@ def uncapped_setup() -> Iterator[None]:
         yield
 
 
-def fits_in(budget: float, function: Callable[[], object]) -> bool:
+def fits_in(budget: float, function: Callable[[], object], device: Device) -> bool:
     """A first call that goes over may only have compiled or imported something, so it gets a second try."""
 
-    def capped() -> object:  # each try gets a fresh cap, and the thread that watches it starts outside
-        with memory_cap("cpu", budget):
+    def capped() -> object:  # each try gets a fresh cap, and any thread that watches it starts outside
+        with memory_cap(device, budget):
             return function()
 
     np.ones((512, 512)) @ np.ones((512, 512))  # OpenBLAS ends the process if it cannot get its buffers
     with uncapped_setup():
-        return peak_memory(capped) <= budget or peak_memory(capped) <= budget
+        return peak_memory(capped, device) <= budget or peak_memory(capped, device) <= budget
 
 
 def is_out_of_memory(error: Exception) -> bool:
-    return isinstance(error, (MemoryError, torch.OutOfMemoryError)) or any(sign in str(error) for sign in REFUSALS)
+    if isinstance(error, OSError):
+        return error.errno == errno.ENOMEM
+    if isinstance(error, (MemoryError, torch.OutOfMemoryError)):
+        return True
+    return any(re.search(refusal, str(error)) for refusal in REFUSALS)

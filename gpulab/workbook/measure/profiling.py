@@ -32,9 +32,18 @@ class Breakdown(ShownAsTable):
     groups: tuple[str, ...] = ()
 
     def share(self, group: str) -> float:
-        """A group's part of the work: of the GPU's time where there is one, else of the host's."""
-        seconds = self.device or self.host
-        return seconds.get(group, 0.0) / sum(seconds.values())
+        """A group's part of the work, in both phases unless one is named. It is a part of the GPU's time where
+        there is one. Otherwise, and for the host's waits, it is a part of the host's."""
+        seen = [*self.host, *self.device]
+        known = [*self.groups, *map(without_phase, seen), WAITS, COPIES, PYTHON]
+        if self.groups:
+            known.append(REST)
+        has_phases = any(name != without_phase(name) for name in seen)
+        if group not in known and not (has_phases and without_phase(group) in known):
+            raise ValueError(f"this breakdown has no group {group!r}. It has {list(dict.fromkeys(known))}")
+        seconds = self.host if group == WAITS else self.device or self.host
+        own = [value for name, value in seconds.items() if group in (name, without_phase(name))]
+        return sum(own) / sum(seconds.values())
 
     def table(self, rows: int = 8) -> Table:
         lines = [
@@ -47,6 +56,10 @@ class Breakdown(ShownAsTable):
 
     def __repr__(self) -> str:
         return "<breakdown>"
+
+
+def without_phase(name: str) -> str:
+    return name.removesuffix(", forward").removesuffix(", backward")
 
 
 def largest(seconds: Mapping[str, float], count: int) -> dict[str, float]:
@@ -75,22 +88,35 @@ def labelled_warp_launches() -> Iterator[None]:
         yield
 
 
-def group_of(event: Any, groups: Mapping[str, str] | None, phases: bool) -> str:
+def names_around(event: Any) -> list[str]:
+    """The op's own name, and then those of the ops and ranges that it ran in."""
     names = []
     while event is not None:
         names.append(event.name)
         event = event.cpu_parent
-    if re.match(WAITING, names[0]):
-        return WAITS
+    return names
+
+
+def first_match(names: list[str], groups: Mapping[str, str]) -> str | None:
+    return next((group for group, pattern in groups.items() if any(re.search(pattern, name) for name in names)), None)
+
+
+def is_asked_for(names: list[str], groups: Mapping[str, str] | None) -> bool:
+    """Waits and copies stand apart, unless a group names those very ops."""
+    own = [name for name in names if re.match(f"{WAITING}|{COPYING}|cudaMemcpy", name)]
+    return first_match(own, groups or {}) is not None
+
+
+def group_of(names: list[str], groups: Mapping[str, str] | None, phases: bool) -> str:
+    is_wait = re.match(WAITING, names[0])
     # A copy that an op makes for itself, as `addmm` does of its bias, is that op's own work.
-    ops = [name for name in names if name.startswith("aten::")]
-    if names[0].startswith("cudaMemcpy") or (names[0] == "aten::copy_" and all(re.match(COPYING, op) for op in ops)):
-        return COPIES
+    only_copying = names[0] == "aten::copy_" and all(re.match(COPYING, op) for op in names if op.startswith("aten::"))
+    is_copy = only_copying or names[0].startswith("cudaMemcpy")
+    if (is_wait or is_copy) and not is_asked_for(names, groups):
+        return WAITS if is_wait else COPIES
     if names == [PYTHON]:
         return PYTHON
-    group = names[0]
-    if groups is not None:
-        group = next((group for group, pattern in groups.items() if any(re.search(pattern, n) for n in names)), REST)
+    group = names[0] if groups is None else first_match(names, groups) or REST
     backward = any(name.startswith("autograd::engine") for name in names)
     return f"{group}, {'backward' if backward else 'forward'}" if phases else group
 
@@ -155,12 +181,14 @@ def profile_once(
     events = [event for event in profiler.events() or [] if event.device_type == torch.autograd.DeviceType.CPU]
     caller = next(event.thread for event in events if event.name == PYTHON)
     for event in events:
-        group = group_of(event, groups, phases)
+        names = names_around(event)
+        group = group_of(names, groups, phases)
         host[group] += event.self_cpu_time_total / 1e6
         if event.thread != caller:  # CUDA's backward pass runs on another thread, while the caller idles
             host[PYTHON] -= event.self_cpu_time_total / 1e6
         for kernel in event.kernels:
-            gpu[COPIES if kernel.name.startswith("Memcpy") else group] += kernel.duration / 1e6
+            is_copy = kernel.name.startswith("Memcpy") and not is_asked_for(names, groups)
+            gpu[COPIES if is_copy else group] += kernel.duration / 1e6
     on_gpu = [e for e in profiler.events() or [] if e.device_type != torch.autograd.DeviceType.CPU]
     gpu["kernels that no op claims"] = sum(e.device_time_total for e in on_gpu if not e.is_user_annotation) / 1e6 - sum(
         gpu.values()

@@ -13,7 +13,7 @@ class Table:
     """Rows of text: HTML in a notebook, aligned columns from `str`."""
 
     def __init__(self, header: Sequence[str], rows: Iterable[Sequence[Any]], caption: str = "") -> None:
-        self.header, self.caption = list(header), caption
+        self.header, self.caption = [str(title) for title in header], caption
         self.rows = [[str(value) for value in row] for row in rows]
 
     def __repr__(self) -> str:

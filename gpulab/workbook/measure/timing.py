@@ -12,7 +12,8 @@ import torch
 from tqdm import tqdm
 
 from gpulab.workbook.measure.machine import Device, hardware, synchronize
-from gpulab.workbook.measure.memory import fits_in, is_out_of_memory, memory_cap, peak_memory
+from gpulab.workbook.measure.memory import fits_in, is_out_of_memory, memory_cap
+from gpulab.workbook.measure.peak import peak_memory
 from gpulab.workbook.measure.report import ShownAsTable, Table, format_bytes, format_seconds
 
 # A function to time, or the reason why there is none on this machine.
@@ -86,6 +87,20 @@ def time_once(function: Callable[[], object], device: Device = "cpu") -> float:
     return time.perf_counter() - start
 
 
+def peak_and_time(function: Callable[[], object], device: Device) -> tuple[int, float]:
+    """Both from one call. The time leaves out the collection of garbage with which `peak_memory` starts."""
+    seconds = []
+
+    def timed() -> object:
+        start = time.perf_counter()
+        result = function()
+        synchronize(device)
+        seconds.append(time.perf_counter() - start)
+        return result
+
+    return peak_memory(timed, device), seconds[0]
+
+
 def compare(
     contenders: Contenders,
     device: Device = "cpu",
@@ -98,21 +113,21 @@ def compare(
 ) -> Timings:
     """Time functions in turn, so that a slow moment of the machine hits them all alike.
 
-    Running out of memory (on the CPU, of `memory_budget` bytes) is recorded, and so is any other
+    Running out of memory (or of `memory_budget` bytes) is recorded, and so is any other
     error with `keep_going`. `memory` adds one call that measures the peak, and that is timed only if
     `repeats` is 0. The budget is checked in an untimed first call, and compiling does not count against it.
     """
     if repeats < (0 if memory else 1) or warmup < 0:
         raise ValueError(f"repeats must be at least 1 and warmup at least 0, got {repeats} and {warmup}")
-    if memory_budget is not None and not memory_budget >= 0:
+    if memory_budget is not None and not memory_budget > 0:
         raise ValueError(f"memory_budget must be a positive number of bytes, got {memory_budget}")
     turns = ["warm up"] * warmup + ["time"] * repeats + ["memory"] * memory
-    if memory_budget and torch.device(device).type == "cpu":
+    if memory_budget:
         turns = ["budget", *turns[1:]] if warmup else ["budget", *turns]  # it serves as the first warm-up
 
     def take_turn(turn: str, function: Callable[[], object], result: Measurement) -> None:
         if turn == "budget":
-            result.status = "ok" if fits_in(memory_budget or 0, function) else "out of memory"
+            result.status = "ok" if fits_in(memory_budget or 0, function, device) else "out of memory"
             return
         # A fresh cap for each call, or what one contender leaves in the heap would starve the next.
         with memory_cap(device, memory_budget) if memory_budget else contextlib.nullcontext():
@@ -121,10 +136,8 @@ def compare(
             elif turn == "time":
                 result.seconds.append(time_once(function, device))
             else:
-                start = time.perf_counter()
-                result.peak_bytes = peak_memory(function, device)
-                synchronize(device)
-                result.seconds = result.seconds or [time.perf_counter() - start]
+                result.peak_bytes, seconds = peak_and_time(function, device)
+                result.seconds = result.seconds or [seconds]
 
     results = {name: Measurement(name) for name in contenders}
     with memory_cap(device, None):
@@ -145,6 +158,28 @@ def compare(
     return Timings(list(results.values()), hardware(device))
 
 
+def predicted_seconds(smaller: list[Measurement], size: float) -> float:
+    """Along the line through the two largest sizes. One size alone cannot tell a fixed cost from one that grows."""
+    times = sorted({m.size: m.median for m in smaller if m.status == "ok"}.items())
+    if len(times) < 2:
+        return times[0][1] if times else 0
+    (first_size, first_time), (last_size, last_time) = times[-2:]
+    slope = (last_time - first_time) / (last_size - first_size)
+    slope = min(max(slope, 0), last_time / last_size)  # noise must not make it fall, or outgrow the size
+    return last_time + slope * (size - last_size)
+
+
+def dropped_at(size: float, series: list[Measurement], budget: float) -> Measurement | None:
+    """Why a contender need not be tried at this size. What it did at a larger size says nothing about that."""
+    smaller = [m for m in series if m.size <= size]
+    for m in smaller:
+        if m.status in ("out of memory", "over budget"):
+            return Measurement(m.name, status=m.status, reason=f"as at the size {m.size:,}")
+    if predicted_seconds(smaller, size) > budget:
+        return Measurement(series[0].name, status="over budget", reason=f"predicted to take over {budget:g} s")
+    return None
+
+
 def sweep(
     contenders_for: Callable[[int], Contenders],
     sizes: Iterable[int],
@@ -155,18 +190,15 @@ def sweep(
     memory: bool = False,
     memory_budget: float | None = None,
 ) -> Timings:
-    """`compare` at growing sizes. A contender drops out once it has run out of memory, or when
-    growing in proportion to the size would take one call past `budget` seconds."""
+    """`compare` at each size. A contender is left out where it has run out of memory at a size that is no larger,
+    or where its times at such sizes predict that one call would take over `budget` seconds."""
+    sizes = list(sizes)
+    if not budget >= 0 or not all(size >= 0 for size in sizes):
+        raise ValueError(f"budget and sizes must be zero or more, got {budget} and {sizes}")
     timings = Timings([], hardware(device))
     # With disable=None, only a terminal gets the bar. In a notebook it would leave an empty pink box.
-    for size in tqdm(list(sizes), delay=10, leave=False, unit="size", disable=None):
-        dropped = {}
-        for name in timings.names:
-            last = timings[name]
-            if last.status in ("out of memory", "over budget"):
-                dropped[name] = Measurement(name, status=last.status, reason="as at a smaller size")
-            elif last.median * size > budget * last.size:
-                dropped[name] = Measurement(name, status="over budget", reason=f"would take over {budget:g} s")
+    for size in tqdm(sizes, delay=10, leave=False, unit="size", disable=None):
+        dropped = {name: why for name in timings.names if (why := dropped_at(size, timings.series(name), budget))}
         try:
             with memory_cap(device, memory_budget):
                 contenders = {} if dropped and len(dropped) == len(timings.names) else contenders_for(size)
@@ -174,7 +206,10 @@ def sweep(
             if not is_out_of_memory(error):
                 raise
             contenders = {}
-            dropped = {name: Measurement(name, status="out of memory") for name in timings.names or ["inputs"]}
+            dropped = {
+                name: Measurement(name, status="out of memory", reason="the inputs did not fit")
+                for name in timings.names or ["inputs"]
+            }
         running = {name: function for name, function in contenders.items() if name not in dropped}
         step = compare(running, device, repeats=repeats, memory=memory, memory_budget=memory_budget)
         for name in {**contenders, **dropped}:

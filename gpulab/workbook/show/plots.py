@@ -12,7 +12,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
-from gpulab.workbook.measure.profiling import COPIES, PYTHON, REST, WAITS, Breakdown, largest
+from gpulab.workbook.measure.profiling import COPIES, PYTHON, REST, WAITS, Breakdown, largest, without_phase
 from gpulab.workbook.measure.report import format_number, note, notebook_shell
 from gpulab.workbook.measure.results import recorded
 from gpulab.workbook.measure.timing import Timings
@@ -62,8 +62,14 @@ def set_caption(figure: Figure, caption: str) -> None:
 
 
 def literal(name: str) -> str:
-    """Matplotlib would read what stands between two dollar signs as mathematics."""
-    return name.replace("$", r"\$")
+    """Matplotlib would read what stands between two dollar signs as mathematics, and would leave a name that starts
+    with an underscore out of a legend."""
+    text = name.replace("$", r"\$")
+    return "\N{ZERO WIDTH SPACE}" + text if text.startswith("_") else text
+
+
+def add_to_caption(axes: Axes, sentence: str) -> None:
+    LEFT_OUT.setdefault(axes.figure, []).append(sentence)
 
 
 def log_axes(axes: Axes, which: str = "xy") -> None:
@@ -91,8 +97,8 @@ def plot_relative(timings: Timings, baseline: str, xlabel: str, axes: Axes | Non
     axes = axes or plt.subplots()[1]
     base = baseline_seconds(timings, baseline)
     for number, name in enumerate(timings.names):
-        series, color = timings.series(name), color_of(name, timings.names)
-        sizes = [m.size for m in series]
+        series, color = sorted(timings.series(name), key=lambda m: m.size), color_of(name, timings.names)
+        sizes = [m.size or np.nan for m in series]
         low, median, high = np.array(
             [
                 np.divide([m.quartiles[0], m.median, m.quartiles[1]], base.get((m.workload, m.size), np.nan))
@@ -104,7 +110,9 @@ def plot_relative(timings: Timings, baseline: str, xlabel: str, axes: Axes | Non
         label = literal(name if missing is None else f"{name} ({missing.status}{since})")
         axes.plot(sizes, median, marker=MARKERS[number % len(MARKERS)], color=color, label=label)
         axes.fill_between(sizes, low, high, color=color, alpha=0.15, linewidth=0)
-    axes.set(xlabel=xlabel, ylabel=f"time relative to {baseline}\n(lower is better)")
+    if any(m.size == 0 for m in timings.measurements):
+        add_to_caption(axes, "Not drawn: the size 0, which a logarithmic axis does not have.")
+    axes.set(xlabel=literal(xlabel), ylabel=f"time relative to {literal(baseline)}\n(lower is better)")
     log_axes(axes)
     axes.legend()
     return axes
@@ -114,19 +122,22 @@ def plot_bars(timings: Timings, baseline: str | None, xlabel: str = "", axes: Ax
     """Bars by workload: time relative to a baseline, or peak memory if there is none.
 
     Whiskers hold the middle half of the runs. `show` names in the caption what did not run."""
+    if baseline is None and all(m.peak_bytes is None for m in timings.measurements):
+        raise ValueError("no peak memory was measured: pass memory=True to compare or sweep, or name a baseline")
     axes = axes or plt.subplots()[1]
     base = {} if baseline is None else baseline_seconds(timings, baseline)
     bars: dict[str, dict[str, np.ndarray]] = {}  # a value between its quartiles, by contender, then by workload
     missing: dict[str, dict[str, list[str]]] = {}  # the workloads, by reason, then by contender
     for m in timings.measurements:
-        if baseline:
+        if baseline is not None:
             value = np.array([m.quartiles[0], m.median, m.quartiles[1]]) / base.get((m.workload, m.size), np.nan)
         else:
-            value = np.full(3, (m.peak_bytes or 0) / 1e9)
+            value = np.full(3, np.nan if m.peak_bytes is None else m.peak_bytes / 1e9)
         if m.status == "ok" and np.isfinite(value).all():
             bars.setdefault(m.name, {})[m.workload] = value
         else:
-            reason = "no baseline" if m.status == "ok" else m.status
+            lacking = "not measured" if baseline is None else "no baseline"
+            reason = lacking if m.status == "ok" else m.status
             missing.setdefault(reason, {}).setdefault(m.name, []).append(m.workload)
 
     drawn = {workload for values in bars.values() for workload in values}
@@ -138,13 +149,14 @@ def plot_bars(timings: Timings, baseline: str | None, xlabel: str = "", axes: Ax
         whiskers: dict[str, Any] = {"yerr": np.abs([heights - low, high - heights]), "error_kw": {"linewidth": 0.8}}
         group = axes.bar(places, heights, width, color=color_of(name, bars), label=literal(name), **whiskers)
         axes.bar_label(group, fmt="%.2f", padding=2, fontsize=7.5, rotation=90)
-    axes.set_xticks(range(len(workloads)), workloads)
-    axes.set(xlabel=xlabel, xlim=(-0.5, max(len(workloads), 1) - 0.5), ylim=(0, 1.1 * axes.get_ylim()[1]))
-    axes.set_ylabel(f"time relative to\n{baseline}\n(lower is better)" if baseline else "peak memory (GB)")
+    axes.set_xticks(range(len(workloads)), [literal(workload) for workload in workloads])
+    axes.set(xlabel=literal(xlabel), xlim=(-0.5, max(len(workloads), 1) - 0.5), ylim=(0, 1.1 * axes.get_ylim()[1]))
+    quantity = "peak memory (GB)" if baseline is None else f"time relative to\n{literal(baseline)}\n(lower is better)"
+    axes.set_ylabel(quantity)
     axes.grid(axis="x", visible=False)
     for reason, contenders in missing.items():
         named = [f"{name} at {' and '.join(where)}" if name in bars else name for name, where in contenders.items()]
-        LEFT_OUT.setdefault(axes.figure, []).append(f"Not drawn ({reason}): {'; '.join(named)}.")
+        add_to_caption(axes, f"Not drawn ({reason}): {'; '.join(named)}.")
     return axes
 
 
@@ -164,11 +176,9 @@ def show_recorded(benchmark: str, baseline: str, starting: str = "", dtype: str 
             continue
         unit = baseline if baseline in ran else ran[0]
         axes = plot_bars(Timings(rows, timings.hardware), unit, axes=plt.subplots(figsize=(10, 3.6))[1])
-        axes.set_xticks(
-            axes.get_xticks(),
-            [textwrap.fill(label.get_text().removeprefix(starting), 14) for label in axes.get_xticklabels()],
-            fontsize=8,
-        )
+        workloads = {literal(workload): workload.removeprefix(starting) for workload in compared}
+        labels = [literal(textwrap.fill(workloads[label.get_text()], 14)) for label in axes.get_xticklabels()]
+        axes.set_xticks(axes.get_xticks(), labels, fontsize=8)
         axes.legend(loc="upper left", bbox_to_anchor=(1.01, 1))
         if axes.get_ylim()[1] > 8:
             axes.set_ylim(0.02, 2.5 * axes.get_ylim()[1])
@@ -218,7 +228,3 @@ def parts_to_draw(bars: list[dict[str, float]], named: list[str], most: int | No
     names = [name for name in largest(ranked, most or len(ranked)) if name != REST]
     kinds = [kind for kind in [*named, *map(without_phase, names)] if kind not in NEUTRAL] + list(NEUTRAL)
     return sorted(names, key=lambda name: (kinds.index(without_phase(name)), name.endswith("backward")))
-
-
-def without_phase(name: str) -> str:
-    return name.removesuffix(", forward").removesuffix(", backward")

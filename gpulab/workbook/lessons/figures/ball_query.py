@@ -13,7 +13,7 @@ from gpulab.workbook.lockstep.run import Run
 from gpulab.workbook.measure.checks import as_array
 from gpulab.workbook.measure.report import note
 from gpulab.workbook.measure.timing import Timings
-from gpulab.workbook.show.plots import COLORS, plot_relative, show
+from gpulab.workbook.show.plots import COLORS, literal, plot_relative, show
 
 GREY = "#BBBBBB"
 FEW_POINTS = 2000  # with fewer, the ladder shows little gain
@@ -183,7 +183,7 @@ def draw_truncation(
         axes.scatter(*inside[:, view].T, s=12, color=GREY, label="in the ball")
         axes.scatter(*offsets[indices[shown]][:, view].T, s=28, label="kept")
         draw_ball(axes, np.zeros(2), 1)
-        axes.set(title=f"{name}: mean x offset {shifts[name].mean() / radius:+z.2f} radii", aspect=1)
+        axes.set(title=f"{literal(name)}: mean x offset {shifts[name].mean() / radius:+z.2f} radii", aspect=1)
         axes.set(xlabel="x offset (radii)", ylabel=f"{'xyz'[view[1]]} offset (radii)")
     axes.legend(loc="upper left", bbox_to_anchor=(1, 1))
     show(f"One ball, with its query at the cross. The titles are computed over all {len(overfull):,} that overflow.")

@@ -10,6 +10,7 @@ from matplotlib.patches import Circle, Rectangle
 
 from gpulab.workbook.measure.checks import as_array
 from gpulab.workbook.show.colors import COLORS
+from gpulab.workbook.show.plots import literal
 
 THREAD, FAULT, GREY = COLORS[0], COLORS[5], "#555555"
 MEMORY, SHARED, BLOCK, PANEL = "#FBE7BD", "#BFE8DC", "#D6EAF7", "#F2F2F2"
@@ -136,7 +137,7 @@ def draw_histograms(counts: Mapping[str, torch.Tensor]) -> None:
     _, panels = plt.subplots(1, len(counts), figsize=(9, 2.8), sharey=True)
     for axes, (title, values) in zip(panels, counts.items(), strict=True):
         axes.bar_label(axes.bar(range(len(values)), values.tolist()), fontsize=9)
-        axes.set(xlabel="bin of speed", title=f"{title}: {values.sum():,} in all", xticks=range(len(values)))
+        axes.set(xlabel="bin of speed", title=f"{literal(title)}: {values.sum():,} in all", xticks=range(len(values)))
         axes.margins(y=0.15)
     panels[0].set_ylabel("particles")
 

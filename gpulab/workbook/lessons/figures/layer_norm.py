@@ -8,7 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.patches import Rectangle
 
 from gpulab.workbook.show.colors import COLORS, color_of
-from gpulab.workbook.show.plots import show
+from gpulab.workbook.show.plots import literal, show
 
 LARGEST_ERROR = 100  # that is drawn
 BLOCKS, WARPS, TURNS = 3, 4, 2  # in the picture of Transformer Engine's plan
@@ -19,7 +19,7 @@ def show_cancellation(offsets: Sequence[float], errors: Mapping[str, Sequence[fl
     axes = plt.subplots()[1]
     for (name, values), style in zip(errors.items(), ("o-", "^--", "s-"), strict=True):
         drawn = np.fmin(values, LARGEST_ERROR)  # fmin replaces a NaN too
-        axes.loglog(offsets, drawn, style, color=color_of(name, list(errors)), label=name)
+        axes.loglog(offsets, drawn, style, color=color_of(name, list(errors)), label=literal(name))
     axes.set(xlabel="mean of the row (standard deviations)", ylabel="largest error in y")
     axes.legend()
     show(f"{measured} Errors against scipy in float64. A point at {LARGEST_ERROR} is a larger error, or a NaN.")
@@ -28,7 +28,7 @@ def show_cancellation(offsets: Sequence[float], errors: Mapping[str, Sequence[fl
 def show_sectors(per_row: Mapping[str, float], least: float) -> None:
     axes = plt.subplots(figsize=(8, 2.6))[1]
     names = list(per_row)
-    bars = axes.barh(names, list(per_row.values()), color=[color_of(name, names) for name in names])
+    bars = axes.barh(list(map(literal, names)), list(per_row.values()), color=[color_of(name, names) for name in names])
     axes.bar_label(bars, fmt="%.0f", padding=4)
     axes.axvline(least, color="black", linestyle="--", label=f"the least: read x and write y, {least:.0f} sectors")
     axes.set(xlabel="32-byte sectors loaded and stored for each row")

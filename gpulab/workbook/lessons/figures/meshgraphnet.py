@@ -12,7 +12,7 @@ from matplotlib.patches import Circle
 from gpulab.workbook.data.meshes import Mesh
 from gpulab.workbook.measure.timing import Timings
 from gpulab.workbook.show.colors import PROFILE_GROUPS
-from gpulab.workbook.show.plots import NEUTRAL, plot_bars
+from gpulab.workbook.show.plots import NEUTRAL, literal, plot_bars
 
 REACH = 3.4  # radii of the cylinder that the pressure is drawn out to
 FEWEST_NODES = 30  # in view, so a coarse mesh is drawn farther out
@@ -65,11 +65,11 @@ def plot_bytes(counted: Mapping[str, Mapping[str, int]]) -> Axes:
     """A bar for each variant, stacked by kind of op in the colors of the profiles."""
     axes = plt.subplots(figsize=(11, 4))[1]
     names, kinds = list(counted), list(next(iter(counted.values())))
-    totals = np.zeros(len(names))
+    labels, totals = list(map(literal, names)), np.zeros(len(names))
     for kind in kinds:
         gigabytes = np.array([counted[name][kind] for name in names]) / 1e9
         color = NEUTRAL[kind][0] if kind in NEUTRAL else PROFILE_GROUPS.color_of(kind, kinds)
-        axes.barh(names, gigabytes, left=totals, label=kind, color=color, edgecolor="#333333", linewidth=0.4)
+        axes.barh(labels, gigabytes, left=totals, label=literal(kind), color=color, edgecolor="#333333", linewidth=0.4)
         totals = totals + gigabytes
     for row, total in enumerate(totals):
         axes.annotate(f" {total:,.0f} GB ({total / totals[0]:.0%})", (total, row), va="center", fontsize=9)

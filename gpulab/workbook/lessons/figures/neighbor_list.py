@@ -16,7 +16,7 @@ from gpulab.workbook.data.structures import Structure
 from gpulab.workbook.measure.profiling import Breakdown
 from gpulab.workbook.measure.report import Table
 from gpulab.workbook.measure.timing import Timings
-from gpulab.workbook.show.plots import COLORS, color_of, log_axes
+from gpulab.workbook.show.plots import COLORS, color_of, literal, log_axes
 
 BLUE, ORANGE, GREY = COLORS[0], COLORS[1], "#BBBBBB"
 CONTENDERS = {"before": "dense", "after": "gpulab"}  # what stands for each here
@@ -51,7 +51,7 @@ def draw_owners(lists: Mapping[str, torch.Tensor]) -> None:
     panels = plt.subplots(1, len(lists), figsize=(10, 3.2), sharey=True, squeeze=False)[1][0]
     for axes, (name, edge_index) in zip(panels, lists.items(), strict=True):
         axes.plot(edge_index[0].cpu(), ".", markersize=4, color=color_of(name, lists))
-        axes.set(title=name, xlabel="slot in the list")
+        axes.set(title=literal(name), xlabel="slot in the list")
     panels[0].set_ylabel("atom i, whose thread wrote it")
     panels[0].yaxis.set_major_locator(plt.MaxNLocator(integer=True))
 
@@ -126,7 +126,7 @@ def draw_batch_times(names: Iterable[str], times: Mapping[str, Timings]) -> None
         if name in times:
             draw_measured_times(axes, times[name])
         stands_in = name in times and name != molecule
-        axes.set(title=f"{name} (published: {molecule})" if stands_in else molecule, xlabel="batch size")
+        axes.set(title=f"{literal(name)} (published: {molecule})" if stands_in else molecule, xlabel="batch size")
         axes.set_xlim(0.7, 1500)
     for axes in panels:
         log_axes(axes)
@@ -175,9 +175,9 @@ def draw_search_times(timings: Timings, xlabel: str) -> None:
         sizes = [measurement.size for measurement in ran]
         low, high = 1e3 * np.reshape([measurement.quartiles for measurement in ran], (-1, 2)).T
         color = color_of(name) if name in CONTENDERS.values() else "black"
-        axes.plot(sizes, [1e3 * measurement.median for measurement in ran], "o-", color=color, label=name)
+        axes.plot(sizes, [1e3 * measurement.median for measurement in ran], "o-", color=color, label=literal(name))
         axes.fill_between(sizes, low, high, color=color, alpha=0.15, linewidth=0)
-    axes.set(xlabel=xlabel, ylabel="milliseconds")
+    axes.set(xlabel=literal(xlabel), ylabel="milliseconds")
     log_axes(axes)
     axes.legend(loc="upper left")
 
@@ -186,6 +186,6 @@ def draw_drift(drifts: Mapping[str, torch.Tensor]) -> None:
     """`drifts` has the exact list first, and then the capped one."""
     axes = plt.subplots()[1]
     for (name, drift), color in zip(drifts.items(), (BLUE, ORANGE), strict=True):
-        axes.plot(100 * drift, color=color, label=name)
+        axes.plot(100 * drift, color=color, label=literal(name))
     axes.set(xlabel="step", ylabel="change in total energy (%)")
     axes.legend()

@@ -6,7 +6,7 @@ import matplotlib.pyplot as plt
 import torch
 from matplotlib.axes import Axes
 
-from gpulab.workbook.show.plots import color_of, log_axes
+from gpulab.workbook.show.plots import color_of, literal, log_axes
 
 ByParts = Mapping[int, float]
 WORK = "work, relative to no halo"
@@ -54,8 +54,8 @@ def plot_scaling(
 ) -> None:
     left, right = plt.subplots(1, 2, figsize=(10, 3.6))[1]
     for name, style in zip(factors, ("--", "-."), strict=True):
-        left.plot(ranks, factors[name], style, label=name)
-        right.plot(ranks, memory_gb[name], style, label=name)
+        left.plot(ranks, factors[name], style, label=literal(name))
+        right.plot(ranks, memory_gb[name], style, label=literal(name))
     right.axhline(80, color="black", linewidth=0.8, label="an 80 GB GPU")
     left.set(xlabel="ranks", ylabel=WORK, title="Predicted")
     right.set(xlabel="ranks", ylabel=MEMORY, title="Predicted")

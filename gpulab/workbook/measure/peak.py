@@ -1,0 +1,107 @@
+"""Measure the most memory that a call holds at any moment."""
+
+import contextlib
+import ctypes
+import gc
+import sys
+import threading
+import tracemalloc
+from collections.abc import Callable
+from pathlib import Path
+
+import psutil
+import torch
+
+from gpulab.workbook.measure.machine import Device, is_gpu
+
+STATUS, CLEAR_REFS = Path("/proc/self/status"), Path("/proc/self/clear_refs")
+PEAKS_SO_FAR: dict[object, int] = {}  # of the measurements under way, since one may run inside another
+
+
+def release_memory() -> None:
+    gc.collect()
+    if sys.platform == "linux":
+        with contextlib.suppress(AttributeError):
+            ctypes.CDLL(None).malloc_trim(0)  # else pages freed earlier are reused and look free
+
+
+def growth_during(function: Callable[[], object], size_now: Callable[[], int]) -> int:
+    """How far a size rises above its start during one call, sampled every millisecond."""
+    sizes, done = [size_now()], threading.Event()
+
+    def watch() -> None:
+        while not done.wait(0.001):
+            sizes.append(size_now())
+
+    watcher = threading.Thread(target=watch)
+    watcher.start()
+    try:
+        result = function()
+        sizes.append(size_now())
+        del result
+    finally:
+        done.set()
+        watcher.join()
+    return max(sizes) - sizes[0]
+
+
+def high_water_mark() -> int:
+    """The largest resident size since the mark was reset. Linux keeps it, so it misses no moment."""
+    return 1024 * int(STATUS.read_bytes().partition(b"VmHWM:")[2].split()[0])
+
+
+def reset_high_water_mark() -> bool:
+    """Returns False on a system that has none, or does not allow it."""
+    try:
+        for measurement, peak in list(PEAKS_SO_FAR.items()):
+            PEAKS_SO_FAR[measurement] = max(peak, high_water_mark())
+        CLEAR_REFS.write_text("5")
+    except OSError:
+        return False
+    return b"VmHWM:" in STATUS.read_bytes()
+
+
+def marked_growth(function: Callable[[], object]) -> int:
+    measurement = object()
+    before = PEAKS_SO_FAR[measurement] = high_water_mark()
+    try:
+        function()
+        return max(PEAKS_SO_FAR[measurement], high_water_mark()) - before
+    finally:
+        del PEAKS_SO_FAR[measurement]
+
+
+def sampled_growth(function: Callable[[], object]) -> int:
+    """No sample is taken while Python or NumPy holds the interpreter's lock, so their memory is also traced."""
+    process, was_tracing = psutil.Process(), tracemalloc.is_tracing()
+    tracemalloc.start()
+    try:
+        tracemalloc.reset_peak()
+        before = tracemalloc.get_traced_memory()[0]
+        sampled = growth_during(function, lambda: process.memory_info().rss - tracemalloc.get_tracemalloc_memory())
+        return max(sampled, tracemalloc.get_traced_memory()[1] - before)
+    finally:
+        if not was_tracing:
+            tracemalloc.stop()
+
+
+def used_outside_torch(device: Device) -> int:
+    """Bytes of a GPU that torch's allocator does not hold, such as DGL's and Warp's own buffers."""
+    reserved = torch.cuda.memory_reserved(device)
+    free, total = torch.cuda.mem_get_info(device)
+    return total - free - max(reserved, torch.cuda.memory_reserved(device))  # torch may have been busy in between
+
+
+def peak_memory(function: Callable[[], object], device: Device = "cpu") -> int:
+    """Bytes that one call needs on top of what is in use. On the CPU, that is the growth of the process's resident
+    size. On CUDA, it is torch's own count, plus the growth of all else that is on the GPU."""
+    if not is_gpu(device):
+        release_memory()
+        return marked_growth(function) if reset_high_water_mark() else sampled_growth(function)
+    gpu = torch.device(device)
+    gpu = torch.device("cuda", torch.cuda.current_device()) if gpu.index is None else gpu  # each thread has its own
+    torch.cuda.synchronize(gpu)  # at which Warp gives back the memory that it has freed
+    torch.cuda.reset_peak_memory_stats(gpu)
+    before = torch.cuda.memory_allocated(gpu)
+    outside = growth_during(function, lambda: used_outside_torch(gpu))
+    return torch.cuda.max_memory_allocated(gpu) - before + outside

@@ -1,0 +1,80 @@
+import errno
+import sys
+
+import numpy as np
+import pytest
+import torch
+import warp as wp
+
+from gpulab import ball_query, workbook
+from gpulab.workbook import compare, peak_memory
+
+# Each holds 100 MB for a moment. Python's keep the interpreter's lock from the first byte to the last.
+HUNDRED_MB = {
+    "a list": lambda: len([0] * 12_500_000),
+    "bytes": lambda: len(b"x" * 10**8),
+    "NumPy": lambda: len(np.ones(12_500_000)),
+    "NumPy's objects": lambda: len(np.empty(12_500_000, object)),
+}
+
+
+@pytest.mark.parametrize("has_a_mark", [True, False])
+@pytest.mark.parametrize("name", HUNDRED_MB)
+def test_the_peak_holds_memory_that_is_freed_before_the_call_ends(monkeypatch, tmp_path, name, has_a_mark):
+    if not has_a_mark:  # as on macOS
+        monkeypatch.setattr(workbook.measure.peak, "CLEAR_REFS", tmp_path / "no/such/file")
+    assert peak_memory(HUNDRED_MB[name]) == pytest.approx(1e8, rel=0.1)
+    assert peak_memory(int) < 5e6
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it needs Linux's high-water mark")
+def test_a_measurement_inside_another_hides_nothing():
+    assert peak_memory(lambda: (HUNDRED_MB["a list"](), peak_memory(int))) == pytest.approx(1e8, rel=0.1)
+
+
+def test_a_budget_counts_pythons_memory():
+    assert compare({"a list": HUNDRED_MB["a list"]}, repeats=1, memory_budget=5e7)["a list"].status == "out of memory"
+    assert compare({"a list": HUNDRED_MB["a list"]}, repeats=1, memory_budget=1.5e8)["a list"].status == "ok"
+
+
+def test_a_budget_holds_on_a_gpu(cuda):
+    contenders = {size: lambda size=size: torch.ones(size, device=cuda) for size in (10**6, 10**7)}
+    timings = compare(contenders, cuda, repeats=1, memory_budget=2e7)
+    assert [m.status for m in timings.measurements] == ["ok", "out of memory"]
+
+
+def raising(error):
+    def function():
+        raise error
+
+    return function
+
+
+@pytest.mark.parametrize(
+    "error",
+    [
+        RuntimeError("Failed to allocate a port"),
+        RuntimeError("Failed to allocate memory during graph capture because memory pools are not enabled"),
+        KeyError("out of memory"),
+        IndexError("the slot is out of memory bounds"),
+        FileNotFoundError(errno.ENOENT, "No such file", "CUDA out of memory.txt"),
+    ],
+)
+def test_an_error_that_only_sounds_like_a_lack_of_memory_is_raised(error):
+    with pytest.raises(type(error)):
+        compare({"a": raising(error)})
+
+
+def test_each_librarys_own_refusal_is_out_of_memory():
+    points = torch.rand(100_000, 3)
+    contenders = {
+        "Python": lambda: bytearray(2**60),
+        "NumPy": lambda: np.empty(2**59),
+        "torch": lambda: torch.empty(2**59),
+        "Warp": lambda: wp.empty((2**29, 2**29), device="cpu"),
+        "gpulab": lambda: ball_query(points, points, 0.1, 2**24),
+        "the system": raising(OSError(errno.ENOMEM, "Cannot allocate memory")),
+        "the driver": raising(RuntimeError("CUDA error: out of memory")),
+    }
+    statuses = {m.name: m.status for m in compare(contenders).measurements}
+    assert statuses == dict.fromkeys(contenders, "out of memory")
