@@ -3,8 +3,9 @@
 import dataclasses
 import hashlib
 import os
-import shutil
 from pathlib import Path
+
+from gpulab.saving import create_file, replace_file
 
 PACKAGE = Path(__file__).parent
 BUNDLE = PACKAGE / "bundled" if (PACKAGE / "bundled").is_dir() else PACKAGE.parent
@@ -40,15 +41,8 @@ def checksum(path: Path) -> str | None:
     return hashlib.sha256(path.read_bytes()).hexdigest() if path.is_file() else None
 
 
-def copy_file(source: Path, target: Path) -> None:
-    """Write in one step, or an interrupted copy would pass for the reader's edit ever after."""
-    target.parent.mkdir(parents=True, exist_ok=True)
-    draft = target.with_name(f".{target.name}.{os.getpid()}")
-    try:
-        shutil.copyfile(source, draft)
-        draft.replace(target)
-    finally:
-        draft.unlink(missing_ok=True)
+def copy_if_absent(source: Path, target: Path) -> bool:
+    return not os.path.lexists(target) and create_file(target, source.read_bytes())
 
 
 def has_old_start(folder: Path) -> bool:
@@ -69,13 +63,12 @@ def copy_workbook(folder: Path) -> Copy:
 
     for name in names:
         source, target = BUNDLE / name, folder / name
-        if not os.path.lexists(target):
-            copy_file(source, target)
+        if copy_if_absent(source, target):
             done.added.append(name)
         elif checksum(target) == checksum(source):
             continue
         elif name in old and not target.is_symlink() and checksum(target) == old[name]:
-            copy_file(source, target)
+            replace_file(target, source.read_bytes())
             done.updated.append(name)
         elif name in old and (is_old_folder or (name == START and has_old_start(folder))):
             done.old_edited.append(name)
@@ -89,8 +82,7 @@ def copy_workbook(folder: Path) -> Copy:
 
     if START in done.old_edited:
         done.start = SECOND_START
-        if not os.path.lexists(folder / SECOND_START):
-            copy_file(BUNDLE / START, folder / SECOND_START)
+        if copy_if_absent(BUNDLE / START, folder / SECOND_START):
             done.added.append(SECOND_START)
     return done
 

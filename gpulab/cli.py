@@ -11,7 +11,7 @@ from pathlib import Path
 
 import torch
 
-from gpulab.bundle import Copy, copy_workbook, place_of_result
+from gpulab.bundle import Copy, checksum, copy_workbook, place_of_result
 from gpulab.doctor import examine
 from gpulab.export import LAYERS, export_layer, export_short
 
@@ -72,6 +72,7 @@ def export(options: argparse.Namespace) -> int:
 def bench(options: argparse.Namespace) -> int:
     from gpulab.benchmarks.runner import run_benchmarks
     from gpulab.workbook.measure.machine import pick_device
+    from gpulab.workbook.measure.results import reserved
 
     device = torch.device(options.device) if options.device else pick_device()
     if device.type == "cuda" and not torch.cuda.is_available():
@@ -80,21 +81,23 @@ def bench(options: argparse.Namespace) -> int:
         raise ValueError(f"--repeats must be at least 1, got {options.repeats}")
     output = options.output or Path(f"gpulab-{options.name}-{device.type}-{datetime.datetime.now():%Y%m%d-%H%M%S}.json")
     output = place_of_result(output)
-    if output.exists():
-        raise ValueError(f"{output} exists. Remove it, or choose another --output.")
     names = BENCHMARKS if options.name == "all" else [options.name]
-    results = run_benchmarks(names, device, output, full=options.full, only=options.only, repeats=options.repeats)
+    with reserved(output):
+        results = run_benchmarks(names, device, output, full=options.full, only=options.only, repeats=options.repeats)
     if not results.benchmarks and not results.counted:
         raise ValueError(f"no workload's name contains {options.only!r}")
-    print(f"\nSaved {output}")
     statuses = [m.status for measurements in results.benchmarks.values() for m in measurements]
     return int("failed" in statuses + [work.status for work in results.counted])
 
 
 def data(options: argparse.Namespace) -> int:
     from gpulab.workbook.data.files import data_folder
-    from gpulab.workbook.data.structures import SOURCE, fetch_molecules
+    from gpulab.workbook.data.structures import PUBLISHED, SOURCE, fetch_molecules
 
+    for file, digest in PUBLISHED.values():
+        path = data_folder() / "molecules" / file
+        if os.path.lexists(path) and checksum(path) != digest:  # the download would replace it
+            raise ValueError(f"{path} is not the published file. Move it away, or set GPULAB_DATA to another folder.")
     print(*fetch_molecules(data_folder(), options.source or SOURCE), sep="\n")
     return 0
 

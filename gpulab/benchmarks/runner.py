@@ -11,8 +11,9 @@ import torch
 
 from gpulab.benchmarks.gpu_work import count_gpu_work, gpu_work_table
 from gpulab.workbook.measure.machine import describe
-from gpulab.workbook.measure.memory import is_out_of_memory, memory_cap, release_memory
-from gpulab.workbook.measure.results import Results, save_results
+from gpulab.workbook.measure.memory import is_out_of_memory, memory_cap
+from gpulab.workbook.measure.peak import release_memory
+from gpulab.workbook.measure.results import ResultFile, Results
 from gpulab.workbook.measure.timing import Contenders, Measurement, Timings, compare
 
 SEARCHES = ("ball_query", "neighbor_list")  # the benchmarks whose GPU work is also counted
@@ -71,19 +72,20 @@ def run_benchmarks(
 ) -> Results:
     names = list(names)  # gone through twice
     results = Results(datetime.date.today().isoformat(), describe(device), {})
+    file = ResultFile(output)
     for name in names:
         try:
             workloads = list(importlib.import_module(f"gpulab.benchmarks.{name}").workloads(device, full))
         except Exception as error:
             status = "not available" if isinstance(error, ImportError) else "failed"
             results.benchmarks[name], workloads = [Measurement(name, status=status, reason=str(error))], []
-            save_results(results, output)
+            file.save(results)
             print(f"\n{name}: {status}: {error}")
         for workload in workloads:
             if only.lower() in workload.name.lower():
                 measurements = measure(workload, device, repeats)
                 results.benchmarks.setdefault(name, []).extend(measurements)
-                save_results(results, output)
+                file.save(results)
                 print(f"\n{Timings(measurements, results.machine['hardware'])}", flush=True)
                 release_memory()
                 torch.cuda.empty_cache()
@@ -92,7 +94,9 @@ def run_benchmarks(
             for workload in importlib.import_module(f"gpulab.benchmarks.{name}").counted_workloads():
                 if only.lower() in workload.name.lower():
                     results.counted += count_gpu_work(workload.name, workload.size, workload.build)
-                    save_results(results, output)
+                    file.save(results)
     if results.counted:
         print(f"\nCounted GPU work\n{gpu_work_table(results.counted)}")
+    if results.benchmarks or results.counted:
+        print(f"\nSaved {file.path}")
     return results

@@ -1,12 +1,15 @@
 """Benchmark result files. The format is described in docs/benchmarks.md."""
 
+import contextlib
 import dataclasses
+import itertools
 import json
 import math
-import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from gpulab.saving import create_file, replace_file
 from gpulab.workbook.data.files import FileName
 from gpulab.workbook.measure.report import note
 from gpulab.workbook.measure.timing import Measurement, Timings
@@ -37,18 +40,48 @@ class Results:
         return Timings(self.benchmarks[benchmark], f"{self.machine['hardware']} ({self.date})")
 
 
+def as_json(results: Results) -> bytes:
+    return json.dumps({"format": FORMAT, "version": VERSION, **dataclasses.asdict(results)}, indent=1).encode() + b"\n"
+
+
 def save_results(results: Results, name: FileName) -> None:
-    """Replace the file in one step, so that an interrupted run leaves the last complete one."""
-    path = Path(name)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{path.name}.{os.getpid()}")
+    replace_file(Path(name), as_json(results))
+
+
+def content_of(path: Path) -> bytes | None:
+    return path.read_bytes() if path.is_file() else None
+
+
+@contextlib.contextmanager
+def reserved(path: Path) -> Iterator[None]:
+    """Take the name before any timing, so that a second run is refused at once. Give it back if nothing is saved."""
+    nothing_yet = as_json(Results("", {"hardware": ""}, {}))
+    if not create_file(path, nothing_yet):
+        raise ValueError(f"{path} exists, or another run is writing it. Choose another --output.")
     try:
-        draft.write_text(
-            json.dumps({"format": FORMAT, "version": VERSION, **dataclasses.asdict(results)}, indent=1) + "\n"
-        )
-        draft.replace(path)
+        yield
     finally:
-        draft.unlink(missing_ok=True)
+        if content_of(path) == nothing_yet:
+            path.unlink()
+
+
+class ResultFile:
+    """The file of a run that saves as it goes. If someone else takes its name meanwhile, both files are kept."""
+
+    def __init__(self, path: Path) -> None:
+        self.path, self.content = path, content_of(path)
+
+    def save(self, results: Results) -> None:
+        content = as_json(results)
+        if self.content is not None and content_of(self.path) == self.content:
+            replace_file(self.path, content)
+        else:
+            wanted, numbers = self.path, itertools.count(2)
+            while not create_file(self.path, content):
+                self.path = wanted.with_stem(f"{wanted.stem}-{next(numbers)}")
+            if self.path != wanted:
+                note(f"Something else has written {wanted}, so this run goes on in {self.path}.")
+        self.content = content
 
 
 def parse_measurement(entry: dict[str, Any]) -> Measurement:
