@@ -11,6 +11,7 @@ import math
 import os
 import sys
 import tempfile
+import traceback
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -19,17 +20,18 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 from gpulab.models import MeshGraphNet
+from gpulab.workbook.data.paraview import check_replaceable
 from gpulab.workbook.measure.machine import pick_device
 from gpulab.workbook.training.checkpoints import (
     FORMAT,
     VERSION,
+    CheckpointFile,
     State,
     load_checkpoint,
-    read_checkpoint,
     save_checkpoint,
 )
 from gpulab.workbook.training.flags import LEARNING_RATE, check_flags, make_parser, positive_integer, with_defaults
-from gpulab.workbook.training.prediction import check_replaceable, describe_error, write_prediction
+from gpulab.workbook.training.prediction import describe_error, write_prediction
 from gpulab.workbook.training.problem import Evaluation, Problem, built_in_problem, own_problem
 
 __all__ = ["FORMAT", "VERSION", "load_checkpoint", "main", "positive_integer", "save_checkpoint", "train"]
@@ -58,15 +60,25 @@ def failing_together() -> Iterator[None]:
             raise Refusal(cause)
 
 
+@contextlib.contextmanager
+def refusing() -> Iterator[None]:
+    """For rank 0's writes, which may meet a full disk, or a file that appeared during the run."""
+    try:
+        yield
+    except (ValueError, OSError) as error:
+        raise Refusal(error) from error
+
+
 def check_writable(path: Path) -> None:
     """Find out now, and not after the training."""
     if path.is_dir():
         raise ValueError(f"Cannot write {path}: it is a folder")
+    folder = path.resolve().parent if path.is_symlink() else path.parent
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=path.parent).close()
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
     except OSError as error:
-        raise ValueError(f"Cannot write in {path.parent}: {error.strerror}") from error
+        raise ValueError(f"Cannot write in {folder}: {error.strerror}") from error
 
 
 def check_same_data(problem: Problem) -> None:
@@ -80,14 +92,14 @@ def check_same_data(problem: Problem) -> None:
             raise Refusal(f"rank {rank} read other data than rank 0. Every machine needs the same files.")
 
 
-def prepare(options: argparse.Namespace) -> tuple[Problem, State | None]:
+def prepare(options: argparse.Namespace, checkpoint: CheckpointFile) -> tuple[Problem, State | None]:
     """This rank's parts of the meshes, and the checkpoint if there is one."""
     rank, ranks = dist.get_rank(), dist.get_world_size()
     found: list[State | None] = [None]
     with failing_together():
         check_flags(options, ranks)
         if rank == 0:  # only it touches the checkpoint, so the machines need no shared disk
-            state = found[0] = read_checkpoint(options.checkpoint) if options.checkpoint.exists() else None
+            state = found[0] = checkpoint.read()
             if not state or len(state["losses"]) < options.steps:
                 check_writable(options.checkpoint)
             if options.prediction:
@@ -110,7 +122,8 @@ def prepare(options: argparse.Namespace) -> tuple[Problem, State | None]:
 def train(options: argparse.Namespace, device: torch.device) -> None:
     rank, ranks = dist.get_rank(), dist.get_world_size()
     options = with_defaults(options)
-    problem, state = prepare(options)
+    checkpoint = CheckpointFile(options.checkpoint)
+    problem, state = prepare(options, checkpoint)
 
     torch.manual_seed(0)
     example = problem.shares[0].flow
@@ -141,9 +154,8 @@ def train(options: argparse.Namespace, device: torch.device) -> None:
         if not math.isfinite(losses[-1]):
             raise Refusal(f"the loss is {losses[-1]} at step {step}. Try a lower --learning-rate.")
         if rank == 0 and (step % options.save_every == 0 or step == options.steps):
-            gradients = {name: parameter.grad for name, parameter in model.named_parameters()}
-            progress = {"model": model.state_dict(), "optimizer": optimizer.state_dict(), "gradients": gradients}
-            save_checkpoint(options.checkpoint, {**problem.record, "losses": losses, **progress})
+            with refusing():
+                checkpoint.save({**problem.record, "losses": losses, **progress_of(model, optimizer)})
             print(f"step {step}: loss {losses[-1]:.6f}", flush=True)
 
     dist.barrier()  # the last checkpoint is written
@@ -151,6 +163,11 @@ def train(options: argparse.Namespace, device: torch.device) -> None:
         output = predict_in_parts(model, problem.evaluation, device)
         if rank == 0:
             report(problem.evaluation, output, options.prediction)
+
+
+def progress_of(model: MeshGraphNet, optimizer: torch.optim.Optimizer) -> State:
+    gradients = {name: parameter.grad for name, parameter in model.named_parameters()}
+    return {"model": model.state_dict(), "optimizer": optimizer.state_dict(), "gradients": gradients}
 
 
 @torch.no_grad()
@@ -169,7 +186,8 @@ def report(evaluation: Evaluation, output: torch.Tensor, prediction_file: Path |
     for name, values in predicted.items():
         print(" ", describe_error(name, values, evaluation.simulation.fields[name]), flush=True)
     if prediction_file:
-        write_prediction(prediction_file, evaluation.simulation, predicted)
+        with refusing():
+            write_prediction(prediction_file, evaluation.simulation, predicted)
         print(f"Wrote {prediction_file}", flush=True)
 
 
@@ -195,6 +213,8 @@ def main(arguments: list[str] | None = None) -> None:
     try:
         train(options, join_ranks(options))
     except Refusal as refusal:
+        # The frames hold DistributedDataParallel, whose destructor can deadlock if it outlives the process group.
+        traceback.clear_frames(refusal.__traceback__)
         sys.exit(f"train_parts: error: {refusal}")
     finally:
         if dist.is_initialized():

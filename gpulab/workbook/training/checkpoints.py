@@ -1,37 +1,91 @@
 """Write checkpoints, read them, and refuse one that belongs to another run. docs/training.md has the format."""
 
+import hashlib
+import io
 import os
+import tempfile
+import zipfile
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch.utils.serialization import config as serialization
 
-FORMAT, VERSION = "gpulab-checkpoint", 2
+FORMAT, VERSION = "gpulab-checkpoint", 3
 REMEDY = "Repeat its flags and files, or name another --checkpoint to start afresh."
 State = dict[str, Any]
 
 
 def save_checkpoint(path: Path, state: State) -> None:
     """Write beside it, then rename: a job that dies halfway leaves the last checkpoint whole."""
+    path = path.resolve()  # a link stays a link
     path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(path.name + ".draft")
-    with draft.open("wb") as file:
-        torch.save({"format": FORMAT, "version": VERSION, **state}, file)
-        file.flush()
-        os.fsync(file.fileno())
-    draft.replace(path)
+    with tempfile.TemporaryDirectory(prefix="gpulab-draft-", dir=path.parent) as folder:  # a name that no file has
+        draft = Path(folder, path.name)
+        with draft.open("wb") as file, serialization.patch({"save.compute_crc32": True}):  # type: ignore[attr-defined]
+            torch.save({"format": FORMAT, "version": VERSION, **state}, file)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+
+
+def hash_of(path: Path) -> str | None:
+    if not path.exists():
+        return None
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+class CheckpointFile:
+    """A run's checkpoint. It replaces only what the run itself read or wrote, and so never another run's work."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.known_hash: str | None = None
+
+    def read(self) -> State | None:
+        if not self.path.exists():
+            return None
+        state = read_checkpoint(self.path)
+        self.known_hash = hash_of(self.path)
+        return state
+
+    def save(self, state: State) -> None:
+        if hash_of(self.path) not in (None, self.known_hash):
+            raise ValueError(
+                f"something else wrote {self.path} during this run, so it is left as it is. "
+                "Give each run a --checkpoint of its own."
+            )
+        save_checkpoint(self.path, state)
+        self.known_hash = hash_of(self.path)
+
+
+def verified_copy(path: Path) -> io.BytesIO:
+    """torch saves a zip archive with a checksum for each member, but checks none when it loads. zipfile does.
+
+    torch gets a new archive of the checked members, since it heeds bits of the headers that zipfile ignores.
+    """
+    copy = io.BytesIO()
+    with zipfile.ZipFile(path) as stored, zipfile.ZipFile(copy, "w") as fresh:
+        for member in stored.infolist():
+            fresh.writestr(member.filename, stored.read(member))
+    copy.seek(0)
+    return copy
 
 
 def read_checkpoint(path: Path) -> State:
-    """Version 2 only added keys, so both versions are read alike."""
+    """Each version only added keys, so all are read alike."""
     try:
-        state = torch.load(path, map_location="cpu", weights_only=True)
+        state = torch.load(verified_copy(path), map_location="cpu", weights_only=True)
     except FileNotFoundError as error:
         raise ValueError(f"Cannot read {path}: there is no such file in {path.parent.resolve()}") from error
     except (IsADirectoryError, PermissionError) as error:
         raise ValueError(f"Cannot read {path}: {error.strerror}") from error
     except Exception as error:
-        raise ValueError(f"{path} is damaged, or is no checkpoint ({type(error).__name__})") from error
+        cause = "its checksum fails" if "CRC" in str(error) else type(error).__name__
+        raise ValueError(
+            f"{path} is damaged, or is no checkpoint ({cause}). Restore it from a copy, or name another file."
+        ) from error
     if not isinstance(state, dict) or state.get("format") != FORMAT:
         raise ValueError(f"{path} is not a checkpoint of this script")
     if state["version"] > VERSION:

@@ -7,11 +7,17 @@ import torch
 
 from gpulab.workbook.data.flow import Flow
 from gpulab.workbook.data.meshes import Mesh
-from gpulab.workbook.training.simulations import Fields, Simulation
+from gpulab.workbook.training.simulations import ROUNDING, Fields, Simulation
 
-ROUNDING = 1e-10  # a component that varies by less, relative to its field's largest value, is constant
-NOISE = 1e-6  # so is one that varies by less than this share of another, as Uz does in a 2-D case in float32
+FAINT = 1e-10  # a component that varies by less, relative to its field's largest value, may be noise
+NOISE = 1e-6  # so may one that varies by less than this share of another, as Uz does in a 2-D case in float32
+SMOOTH = 0.5  # the mean squared step along an edge, over the variance. It is 2 for noise, or 1 if averaged from cells.
 SHORTEST_EDGE = 1e-6  # relative to the typical one: two nodes may lie in one place
+
+
+def mean_squared_step(values: torch.Tensor, mesh: Mesh) -> torch.Tensor:
+    source, destination = mesh.edge_index
+    return (values[source] - values[destination]).square().mean(0)
 
 
 class Scale(NamedTuple):
@@ -21,10 +27,15 @@ class Scale(NamedTuple):
     std: torch.Tensor  # 0 for a constant component
 
     @classmethod
-    def of(cls, tensors: list[torch.Tensor]) -> "Scale":
+    def of(cls, tensors: list[torch.Tensor], meshes: Sequence[Mesh] = ()) -> "Scale":
+        """A faint component counts as constant, unless it is smooth on the `meshes`, as a trace species is."""
         values = torch.cat(tensors)
         std, mean = torch.std_mean(values, dim=0, correction=0)
-        varies = (std > ROUNDING * values.abs().max()) & (std > NOISE * std.max())
+        varies = (std > FAINT * values.abs().max()) & (std > NOISE * std.max())
+        if meshes and not varies.all():
+            steps = [mean_squared_step(tensor, mesh) for tensor, mesh in zip(tensors, meshes, strict=True)]
+            is_smooth = torch.stack(steps).mean(0) < SMOOTH * std.square()
+            varies |= is_smooth & (std > ROUNDING * values.abs().max())
         return cls(mean, std.where(varies, 0))
 
     def normalize(self, values: torch.Tensor) -> torch.Tensor:
@@ -39,9 +50,14 @@ def edge_vectors(mesh: Mesh) -> torch.Tensor:
     return mesh.points[source] - mesh.points[destination]
 
 
+def edge_lengths(mesh: Mesh) -> torch.Tensor:
+    """Without those between two nodes in one place."""
+    lengths = edge_vectors(mesh).norm(dim=1)
+    return lengths[lengths > 0]
+
+
 def typical_edge_length(meshes: list[Mesh]) -> float:
-    lengths = torch.cat([edge_vectors(mesh).norm(dim=1) for mesh in meshes])
-    return lengths[lengths > 0].median().item()
+    return torch.cat([edge_lengths(mesh) for mesh in meshes]).median().item()
 
 
 class Statistics(NamedTuple):
@@ -54,11 +70,12 @@ class Statistics(NamedTuple):
 
     @classmethod
     def of(cls, training: list[Simulation], targets: Sequence[str], inputs: Sequence[str]) -> "Statistics":
-        def scales(names: Sequence[str]) -> dict[str, Scale]:
-            return {name: Scale.of([simulation.fields[name] for simulation in training]) for name in names}
-
         meshes = [simulation.mesh for simulation in training]
-        position = Scale.of([mesh.points for mesh in meshes])
+
+        def scales(names: Sequence[str]) -> dict[str, Scale]:
+            return {name: Scale.of([simulation.fields[name] for simulation in training], meshes) for name in names}
+
+        position = Scale.of([mesh.points for mesh in meshes], meshes)
         return cls(scales(targets), scales(inputs), position, typical_edge_length(meshes))
 
     def to_dict(self) -> dict[str, Any]:

@@ -6,11 +6,11 @@ import torch
 
 from gpulab.models import MeshGraphNet
 from gpulab.workbook.data.files import FileName
-from gpulab.workbook.data.meshes import read_contents
-from gpulab.workbook.data.paraview import write_vtu
+from gpulab.workbook.data.paraview import check_replaceable, write_vtu
 from gpulab.workbook.measure.machine import Device
 from gpulab.workbook.training.checkpoints import read_checkpoint
 from gpulab.workbook.training.normalization import Scale, Statistics
+from gpulab.workbook.training.ranges import check_in_range
 from gpulab.workbook.training.simulations import Fields, Simulation, check_fits, read_simulation
 
 
@@ -28,18 +28,6 @@ def check_output(output: Path, inputs: list[Path]) -> None:
             raise ValueError(f"writing {output} would overwrite {file}, which is an input")
 
 
-def check_replaceable(output: Path) -> None:
-    """Only an earlier prediction is overwritten. Any other file may be a simulation that took days."""
-    if not output.exists():
-        return
-    try:
-        names = read_contents(output, lambda contents: [*contents.point_data, *contents.cell_data])
-    except ValueError:
-        names = []
-    if not names or not all(name.endswith(("_predicted", "_true", "_error")) for name in names):
-        raise ValueError(f"{output} exists, and is not an earlier prediction. Name a new file to write.")
-
-
 def same_file(first: Path, second: Path) -> bool:
     return first.samefile(second) if first.exists() and second.exists() else first.resolve() == second.resolve()
 
@@ -54,10 +42,18 @@ def write_prediction(output: Path, simulation: Simulation, predicted: Fields) ->
     write_vtu(simulation.file, arrays, output)
 
 
-def predict(checkpoint: FileName, file: FileName, *, output: FileName | None = None, device: Device = "cpu") -> Fields:
+def predict(
+    checkpoint: FileName,
+    file: FileName,
+    *,
+    output: FileName | None = None,
+    device: Device = "cpu",
+    extrapolate: bool = False,
+) -> Fields:
     """Each target on the mesh in `file`: `(N, C)` float64 on the CPU, row for row with `read_mesh(file).points`.
 
     The file needs the checkpoint's inputs, but not its targets. `output` names a VTU file to write them to.
+    A case far outside the training cases is refused, unless `extrapolate` is set.
     """
     checkpoint = Path(checkpoint).expanduser()
     if output is not None:
@@ -70,6 +66,8 @@ def predict(checkpoint: FileName, file: FileName, *, output: FileName | None = N
     simulation = read_simulation(file, list(statistics.inputs))
     components = {name: len(scale.mean) for name, scale in statistics.inputs.items()}
     check_fits(simulation, len(statistics.position.mean), components, checkpoint)
+    if not extrapolate:
+        check_in_range(simulation, state, "extrapolate=True")
 
     nodes, edges = statistics.features(simulation)
     outputs = sum(len(scale.mean) for scale in statistics.targets.values())

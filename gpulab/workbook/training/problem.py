@@ -12,6 +12,7 @@ from gpulab.workbook.data.partition import assign_owners, with_halo
 from gpulab.workbook.training.checkpoints import State, check_settings, order_of_meshes
 from gpulab.workbook.training.flags import files_to_read
 from gpulab.workbook.training.normalization import Statistics
+from gpulab.workbook.training.ranges import Ranges, check_in_range, describe_extrapolation
 from gpulab.workbook.training.simulations import Simulation, read_simulation, read_simulations, sha256
 
 
@@ -38,7 +39,7 @@ class Evaluation(NamedTuple):
 class Problem(NamedTuple):
     notices: list[str]  # to tell the user at the start
     shares: list[Share]  # on the CPU, in the order in which the steps take them
-    record: dict[str, Any]  # what the checkpoint keeps of it: the settings, the meshes and any statistics
+    record: dict[str, Any]  # what the checkpoint keeps of it: the settings, the meshes, any statistics and ranges
     evaluation: Evaluation | None  # none for the built-in flow
 
 
@@ -92,12 +93,21 @@ def own_problem(options: argparse.Namespace, state: State | None, rank: int, ran
         statistics = Statistics.from_dict(state["statistics"])
     else:
         statistics = Statistics.of(training, targets, inputs)
+    ranges = Ranges.of(training, inputs)
+    record = {"settings": settings, "meshes": meshes, "statistics": statistics.to_dict(), "ranges": ranges._asdict()}
+
+    notices = describe(training, held_out, statistics)
+    if options.prediction and not options.extrapolate:
+        check_in_range(tested, record, "--extrapolate")
+    elif extrapolation := describe_extrapolation(tested, record):  # the error that is reported is still the true one
+        notices.append(f"{extrapolation} Expect a large error there.")
+    if max(options.steps, len(state["losses"]) if state else 0) < len(training):
+        notices.append(f"Each step takes one mesh, so it needs --steps {len(training)} or more to reach them all.")
 
     shares = [cut(statistics.sample(simulation), simulation.mesh, options, rank, ranks) for simulation in training]
     tested_share = cut(statistics.sample(tested), tested.mesh, options, rank, ranks)
     evaluation = Evaluation("held-out mesh" if held_out else "training mesh", tested, tested_share, statistics)
-    record = {"settings": settings, "meshes": meshes, "statistics": statistics.to_dict()}
-    return Problem(describe(training, held_out, statistics), shares, record, evaluation)
+    return Problem(notices, shares, record, evaluation)
 
 
 def describe(training: list[Simulation], held_out: Simulation | None, statistics: Statistics) -> list[str]:

@@ -28,6 +28,18 @@ def write_case(path, seed, *, dimensions=2, nodes=80, speed=10.0, **changes):
     return points, {name: values.reshape(nodes, -1) for name, values in fields.items()}
 
 
+def write_grid(path, side=8, *, size=7.0, corner=(0, 0), rows=None, **changes):
+    """A square grid with p = x, measured from its corner, and a constant inlet. A change may be one number."""
+    rows = rows or side
+    x, y = (axis.ravel() for axis in np.meshgrid(np.linspace(0, size, side), np.linspace(0, size, rows)))
+    ids = np.arange(len(x)).reshape(rows, side)
+    quads = np.stack([ids[:-1, :-1], ids[:-1, 1:], ids[1:, 1:], ids[1:, :-1]], -1).reshape(-1, 4)
+    fields = {"p": x, "inlet": 10.0} | changes
+    fields = {name: np.full(len(x), values) if np.isscalar(values) else values for name, values in fields.items()}
+    meshio.Mesh(np.c_[x + corner[0], y + corner[1], 0 * x], [("quad", quads)], fields).write(path)
+    return x
+
+
 def run(flags, device="cpu"):
     """One rank, in this process. Later flags override the small model's."""
     with mock.patch.dict(os.environ, LOOPBACK):

@@ -1,10 +1,12 @@
 import shutil
+import weakref
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 
+from gpulab.workbook import train_parts
 from tests.workbook.training.cases import run, run_ranks, write_case
 
 CAUSES = {
@@ -64,6 +66,21 @@ def test_a_run_that_diverges_keeps_its_last_good_checkpoint(cases):
     with pytest.raises(SystemExit, match="the loss is (nan|inf) at step 6"):
         run("--mesh a.vtu --targets p --steps 9 --learning-rate 1e30")
     assert len(torch.load("run.pt")["losses"]) == 4
+
+
+def test_a_refusal_lets_go_of_the_parallel_model(cases, monkeypatch):
+    """If the error kept it beyond the process group, its destructor could wait for ever for a thread of gloo."""
+    wrap, references = train_parts.DistributedDataParallel, []
+
+    def wrap_and_watch(model):
+        parallel = wrap(model)
+        references.append(weakref.ref(parallel))
+        return parallel
+
+    monkeypatch.setattr(train_parts, "DistributedDataParallel", wrap_and_watch)
+    with pytest.raises(SystemExit) as refusal:
+        run("--mesh a.vtu --targets p --learning-rate 1e30")
+    assert "the loss is" in str(refusal.value) and references[0]() is None
 
 
 @pytest.mark.parametrize("flags", ["--nodes 50", "--mesh a.vtu"])

@@ -18,7 +18,7 @@ from gpulab.workbook.training import predict
 from gpulab.workbook.training.normalization import Scale, Statistics
 from gpulab.workbook.training.simulations import Simulation
 from tests.helpers import ROOT, rand
-from tests.workbook.training.cases import run, run_ranks, write_case
+from tests.workbook.training.cases import run, run_ranks, write_case, write_grid
 
 OWN = "--mesh a.vtu b.vtu c.vtu --targets p U"
 
@@ -173,12 +173,27 @@ def test_rounding_noise_in_one_component_is_not_learned(cases, capsys):
     assert torch.load("run.pt")["losses"] == pytest.approx(torch.load("clean.pt")["losses"], rel=1e-6)
 
 
-def test_only_an_earlier_prediction_is_replaced(cases):
-    run("--mesh a.vtu --targets p --prediction out.vtu")
-    predict("run.pt", "b.vtu", output="out.vtu")
-    np.testing.assert_array_equal(meshio.read("out.vtu").points, meshio.read("b.vtu").points)
-    with pytest.raises(ValueError, match="c.vtu exists, and is not an earlier prediction"):
-        predict("run.pt", "b.vtu", output="c.vtu")
+@pytest.mark.parametrize("size", [1e-8, 1e-12])
+def test_a_smooth_component_is_learned_however_small(cases, size):
+    x = write_grid("grid.vtu")
+    write_grid("species.vtu", Y=np.c_[x, size * x])
+    run("--mesh species.vtu --targets Y --layers 1 --steps 60 --save-every 60 --learning-rate 0.01")
+    error = predict("run.pt", "grid.vtu")["Y"][:, 1].numpy() - size * x
+    assert np.sqrt(np.mean(error**2)) < 0.5 * np.std(size * x)  # its mean would give 1
+
+
+@pytest.mark.parametrize("size", [0.1, 0.001])
+def test_a_small_mesh_far_from_the_origin_trains_as_it_does_there(cases, size):
+    write_grid("near.vtu", size=size)
+    write_grid("far.vtu", size=size, corner=(500_000, 5_400_000))
+    run("--mesh near.vtu --targets p --checkpoint near.pt")
+    run("--mesh far.vtu --targets p --prediction out.vtu")
+    expected = predict("near.pt", "near.vtu")["p"]
+    torch.testing.assert_close(predict("run.pt", "far.vtu")["p"], expected, rtol=0, atol=1e-4 * size)
+    np.testing.assert_array_equal(meshio.read("out.vtu").points, meshio.read("far.vtu").points)
+    write_grid("beside.vtu", size=size, corner=(500_000, 5_400_000 + size))
+    with pytest.raises(ValueError, match="far outside"):
+        predict("run.pt", "beside.vtu")
 
 
 def test_a_constant_target_is_predicted_as_that_constant(cases, capsys):

@@ -10,11 +10,17 @@ import torch
 import torch.distributed as dist
 
 from gpulab.workbook.train_parts import load_checkpoint, save_checkpoint, train
-from tests.workbook.training.cases import LOOPBACK, run, write_case
+from gpulab.workbook.training import predict
+from tests.workbook.training.cases import LOOPBACK, run, write_case, write_grid
 
 # Release 0.1.0 wrote this with `--nodes 100 --hidden 8 --layers 1 --steps 3`, and gave these losses with `--steps 8`.
 VERSION_1 = Path(__file__).with_name("written_by_0_1_0.pt")
 LOSSES_OF_0_1_0 = [0.72612065, 0.71613818, 0.71095401, 0.70766377, 0.70477831, 0.70200336, 0.69942725, 0.69705850]
+# Release 0.2.0 wrote this on `write_grid` with these flags and `--steps 3`, and predicted these first four values.
+VERSION_2 = Path(__file__).with_name("written_by_0_2_0.pt")
+FLAGS_OF_0_2_0 = "--mesh grid.vtu --targets p --inputs inlet --hidden 4 --layers 1"
+PREDICTION_OF_0_2_0 = [4.70508389, 4.69540644, 4.68924953, 4.68266679]
+LOSSES_OF_0_2_0 = [1.28309524, 1.27878046, 1.27425575, 1.26948953, 1.26463914, 1.25974715]  # with `--steps 6`
 
 
 def test_a_resumed_run_equals_an_uninterrupted_one_though_its_files_were_renamed(cases):
@@ -26,7 +32,7 @@ def test_a_resumed_run_equals_an_uninterrupted_one_though_its_files_were_renamed
         Path(f"{old}.vtu").rename(f"moved/{new}.vtu")
     run(f"--mesh moved/x.vtu moved/y.vtu moved/z.vtu {flags} --steps 7")
     whole, resumed = torch.load("whole.pt"), torch.load("run.pt")
-    assert resumed["version"] == 2 and resumed["losses"] == pytest.approx(whole["losses"], rel=1e-6)
+    assert resumed["version"] == 3 and resumed["losses"] == pytest.approx(whole["losses"], rel=1e-6)
     torch.testing.assert_close(resumed["model"], whole["model"])
 
 
@@ -82,12 +88,23 @@ def test_a_checkpoint_of_release_0_1_0_continues_as_it_did_there(cases, capsys):
     assert "only the node count is checked" in capsys.readouterr().err
     run("--layers 1 --nodes 100 --steps 8")
     state = torch.load("run.pt")
-    assert state["version"] == 2 and state["losses"] == pytest.approx(LOSSES_OF_0_1_0, rel=1e-5)
+    assert state["version"] == 3 and state["losses"] == pytest.approx(LOSSES_OF_0_1_0, rel=1e-5)
+
+
+def test_a_checkpoint_of_release_0_2_0_predicts_and_continues_as_it_did_there(cases):
+    shutil.copy(VERSION_2, "run.pt")
+    write_grid("grid.vtu")
+    assert torch.load("run.pt")["version"] == 2
+    assert predict("run.pt", "grid.vtu")["p"][:4, 0].tolist() == pytest.approx(PREDICTION_OF_0_2_0, rel=1e-6)
+    run(f"{FLAGS_OF_0_2_0} --steps 6")
+    state = torch.load("run.pt")
+    assert state["version"] == 3 and state["losses"] == pytest.approx(LOSSES_OF_0_2_0, rel=1e-5)
+    assert state["ranges"]["position"].tolist() == [[0, 0], [7, 7]]
 
 
 def test_checkpoints_that_do_not_fit_are_refused(tmp_path):
     path = tmp_path / "run.pt"
-    for state, message in (({"settings": {"layers": 2}}, "trained with"), ({"version": 3}, "format version 3")):
+    for state, message in (({"settings": {"layers": 2}}, "trained with"), ({"version": 4}, "format version 4")):
         save_checkpoint(path, state)
         with pytest.raises(ValueError, match=message):
             load_checkpoint(path, {"layers": 3})
