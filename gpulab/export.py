@@ -11,8 +11,26 @@ from typing import NamedTuple
 from gpulab import __version__
 from gpulab.bundle import BUNDLE, PACKAGE
 
-SEARCH = ("search/cpu", "search/launch", "search/checks", "search/packs", "search/tally", "search/cells")
-BALL_QUERY = ("search/tree", "balls", "ball_cells", "ball_nearest", "point_index", "ball_ops", "ball_query")
+SEARCH = (
+    "search/cpu",
+    "search/launch",
+    "search/checks",
+    "search/packs",
+    "search/memory",
+    "search/tally",
+    "search/cells",
+)
+BALL_QUERY = (
+    "search/tree",
+    "balls",
+    "ball_cells",
+    "ball_nearest",
+    "clouds",
+    "structures",
+    "point_index",
+    "ball_ops",
+    "ball_query",
+)
 NEIGHBOR_LIST = (
     "lattice",
     "neighbor_pairs",
@@ -27,7 +45,7 @@ NEIGHBOR_LIST = (
 LAYERS = {
     "ball_query": SEARCH + BALL_QUERY,
     "neighbor_list": SEARCH + NEIGHBOR_LIST,
-    "layer_norm": ("layer_norm_triton", "layer_norm_engine", "layer_norm"),
+    "layer_norm": ("layer_norm_derivatives", "layer_norm_triton", "layer_norm_engine", "layer_norm"),
 }
 USES = {
     "ball_query": "indices, counts, truncated = ball_query(points, queries, radius=0.1, max_points=32)",

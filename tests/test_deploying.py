@@ -105,6 +105,9 @@ def test_onnx_sums_all_the_edges_of_a_node(aggregation, tmp_path):
     model.backend = "pyg"
     expected = model.double()(nodes.double(), edges.double(), edge_index)
     torch.testing.assert_close(torch.from_numpy(found).double(), expected, rtol=0, atol=1e-4)
+    edge_index[0, 7] = -1
+    with pytest.raises(Exception, match="out of"):
+        onnxruntime.InferenceSession(file).run(None, dict(zip(axes, map(torch.Tensor.numpy, inputs), strict=True)))
 
 
 CHECK_FORCES = """

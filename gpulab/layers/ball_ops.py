@@ -9,98 +9,105 @@ import warp as wp
 from gpulab.layers.ball_cells import cell_kernels, sorted_keys
 from gpulab.layers.ball_nearest import nearest_kernel
 from gpulab.layers.balls import Found, new_balls
-from gpulab.layers.point_index import built_once, grid_for, tree_for
-from gpulab.layers.search.checks import MAX_ROWS, check_values
+from gpulab.layers.clouds import Cloud, Rows, as_rows, check_rows
+from gpulab.layers.point_index import structures_of
+from gpulab.layers.search.checks import MAX_ROWS
 from gpulab.layers.search.cpu import allocate
 from gpulab.layers.search.launch import OP_NAMESPACE, launch, on_cuda_path, set_fields
-from gpulab.layers.search.tally import mean_count, memory_limit, new_tally, pair_limit, read_total, too_many_pairs
+from gpulab.layers.search.memory import fits, too_large
+from gpulab.layers.search.tally import mean_count, new_tally, pair_budget, read_total, too_many_pairs
 from gpulab.layers.search.tree import curve_order
+from gpulab.layers.structures import Structures
 
 SCANNED_PER_SLOT = 64  # for "first", scanning so many points costs about as much as sorting one into its slot
-
-
-def check_clouds(points: torch.Tensor, points_batch: Any, queries: torch.Tensor, queries_batch: Any) -> None:
-    built_once(points, "checked", lambda: check_values("points", points, "points_batch", points_batch))
-    check_values("queries", queries, "queries_batch", queries_batch)
+INDEX_BYTES = 8
 
 
 def check_sizes(points: torch.Tensor, queries: torch.Tensor) -> None:
     """Checked inside the ops, where a comparison cannot put a bound on a symbolic size."""
-    for name, rows in (("points", points), ("queries", queries)):
-        if len(rows) > MAX_ROWS:
-            raise ValueError(f"{name} has {len(rows):,} rows, over the limit of {MAX_ROWS:,}")
+    for name, given in (("points", points), ("queries", queries)):
+        if (rows := given.shape[:-1].numel()) > MAX_ROWS:
+            raise ValueError(f"{name} has {rows:,} rows, over the limit of {MAX_ROWS:,}")
 
 
-def balls_on(grid: Any, queries: torch.Tensor, batch: Any, radius: float) -> Any:
-    return new_balls(queries, batch, radius, grid.keys.shape[0], lambda: sorted_keys(grid, queries, batch))
+def check_slots(queries: torch.Tensor, max_points: int, bytes_each: int) -> None:
+    count = queries.shape[:-1].numel()
+    if not fits(size := count * max_points * bytes_each, queries.device):
+        raise too_large(f"max_points={max_points:,} for {count:,} queries", size, queries.device)
 
 
-def kernel_and_grid(
-    points: torch.Tensor, batch: Any, radius: float, max_points: int, select: str, cloud_size: int
-) -> tuple[wp.Kernel, Any]:
-    kernels = cell_kernels(points.dtype)
+def balls_on(grid: Any, probes: Rows, radius: float) -> Any:
+    centers, batch, _ = probes
+    return new_balls(centers, batch, radius, grid.keys.shape[0], lambda: sorted_keys(grid, centers, batch))
+
+
+def kernel_and_grid(structures: Structures, radius: float, max_points: int, select: str) -> tuple[wp.Kernel, Any]:
+    kernels = cell_kernels(structures.rows.coordinates.dtype)
     if select == "any":
-        return kernels.any, grid_for(points, batch, radius)
-    if cloud_size <= SCANNED_PER_SLOT * max_points:
+        return kernels.any, structures.grid_for(radius)
+    if structures.rows.cloud_size <= SCANNED_PER_SLOT * max_points:
         # One cell holds a whole cloud in the order of its indices, so the first points found are the lowest.
-        return kernels.any, grid_for(points, batch, math.inf)
-    return kernels.first, grid_for(points, batch, radius)
+        return kernels.any, structures.grid_for(math.inf)
+    return kernels.first, structures.grid_for(radius)
 
 
 def search_balls(
     points: torch.Tensor,
     points_batch: torch.Tensor | None,
+    points_lengths: torch.Tensor | None,
     queries: torch.Tensor,
     queries_batch: torch.Tensor | None,
+    queries_lengths: torch.Tensor | None,
     radius: float,
     max_points: int,
     select: str,
+    handle: torch.Tensor | None = None,
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """The results have a row for each query. Their indices count through all the clouds of a dense batch."""
     check_sizes(points, queries)
-    device, size = points.device, 8 * len(queries) * max_points
-    if size > memory_limit(device):
-        raise ValueError(
-            f"max_points={max_points:,} for {len(queries):,} queries needs {size / 1e9:,.1f} GB, "
-            f"over the limit of {memory_limit(device) / 1e9:,.1f} GB (half of the device's memory)"
-        )
-    # A dense batch's vectors come as (B, N), which tells how large a cloud is without a look at them.
-    cloud_size = len(points) if points_batch is None else points_batch.shape[-1]
-    if points_batch is not None and queries_batch is not None:
-        points_batch, queries_batch = points_batch.flatten(), queries_batch.flatten()
-    if not on_cuda_path(device):
-        check_clouds(points, points_batch, queries, queries_batch)
-    indices, counts, truncated = empty_results(points, points_batch, queries, queries_batch, radius, max_points, select)
-    if len(points) == 0 or len(queries) == 0:
+    check_slots(queries, max_points, INDEX_BYTES)
+    structures = structures_of(Cloud(points, points_batch, points_lengths), handle)
+    probes = as_rows("queries", Cloud(queries, queries_batch, queries_lengths))
+    centers, point_count, device = probes.coordinates, len(structures.rows.coordinates), points.device
+    structures.check_once(may_wait=not on_cuda_path(device))
+    check_rows("queries", probes, may_wait=not on_cuda_path(device))
+
+    indices, counts, truncated = empty_results(len(centers), max_points, device)
+    if point_count == 0 or len(centers) == 0:
         return indices.fill_(-1), counts.zero_(), truncated.zero_()
     if select == "nearest":
-        kernel, structure = nearest_kernel(points.dtype), {"tree": tree_for(points, points_batch, max_points)}
-        finite_radius = min(radius, math.sqrt(torch.finfo(points.dtype).max) / 2)  # its square is finite too
-        balls = new_balls(queries, queries_batch, finite_radius, len(points), lambda: curve_order(queries))
+        kernel, structure = nearest_kernel(centers.dtype), {"tree": structures.tree_for(max_points)}
+        finite_radius = min(radius, math.sqrt(torch.finfo(centers.dtype).max) / 2)  # its square is finite too
+        balls = new_balls(centers, probes.batch, finite_radius, point_count, lambda: curve_order(centers))
     else:
-        kernel, grid = kernel_and_grid(points, points_batch, radius, max_points, select, cloud_size)
-        structure, balls = {"grid": grid}, balls_on(grid, queries, queries_batch, radius)
+        kernel, grid = kernel_and_grid(structures, radius, max_points, select)
+        structure, balls = {"grid": grid}, balls_on(grid, probes, radius)
     out = set_fields(Found(), indices=wp.from_torch(indices), counts=counts, truncated=truncated)
-    launch(kernel, len(queries), device, searching=True, **structure, balls=balls, out=out)
+    launch(kernel, len(centers), device, searching=True, **structure, balls=balls, out=out)
     if select == "nearest" and radius == math.inf:
-        second_pass = nearest_kernel(points.dtype, unbounded=True)
-        launch(second_pass, len(queries), device, searching=True, **structure, balls=balls, out=out)
+        second_pass = nearest_kernel(centers.dtype, unbounded=True)
+        launch(second_pass, len(centers), device, searching=True, **structure, balls=balls, out=out)
     return indices, counts, truncated
 
 
-def empty_results(points: Any, _: Any, queries: torch.Tensor, *options: Any) -> tuple[torch.Tensor, ...]:
-    count, max_points = queries.shape[0], options[2]
+def empty_results(count: int, max_points: int, device: torch.device) -> tuple[torch.Tensor, ...]:
     layouts = ((count, max_points), torch.int64), ((count,), torch.int64), ((count,), torch.bool)
-    return tuple(allocate(shape, dtype, queries.device) for shape, dtype in layouts)
+    return tuple(allocate(shape, dtype, device) for shape, dtype in layouts)
+
+
+def ball_query_shapes(*arguments: Any) -> tuple[torch.Tensor, ...]:
+    queries, max_points = arguments[3], arguments[7]
+    return empty_results(math.prod(queries.shape[:-1]), max_points, queries.device)
 
 
 ball_query_op = torch.library.custom_op(f"{OP_NAMESPACE}::ball_query", search_balls, mutates_args=())
-ball_query_op.register_fake(empty_results)
+ball_query_op.register_fake(ball_query_shapes)
 # A `PointIndex` keeps what its search builds. The tag makes the compiler run that search between its CUDA graphs,
 # whose memory nothing may keep.
 indexed_query_op = torch.library.custom_op(
     f"{OP_NAMESPACE}::indexed_ball_query", search_balls, mutates_args=(), tags=[torch.Tag.cudagraph_unsafe]
 )
-indexed_query_op.register_fake(empty_results)
+indexed_query_op.register_fake(ball_query_shapes)
 
 
 @torch.library.custom_op(f"{OP_NAMESPACE}::ball_pairs", mutates_args=(), tags=[torch.Tag.cudagraph_unsafe])
@@ -110,26 +117,33 @@ def ball_pairs_op(
     queries: torch.Tensor,
     queries_batch: torch.Tensor | None,
     radius: float,
+    handle: torch.Tensor | None = None,
 ) -> torch.Tensor:
     check_sizes(points, queries)
-    device, kernels, limit = points.device, cell_kernels(points.dtype), pair_limit(16, points.device)
+    structures = structures_of(Cloud(points, points_batch, None), handle)
+    probes, device = as_rows("queries", Cloud(queries, queries_batch, None)), points.device
+
+    def check_clouds() -> None:
+        structures.check_once(may_wait=True)
+        check_rows("queries", probes, may_wait=True)
+
     if len(points) == 0 or len(queries) == 0:
-        check_clouds(points, points_batch, queries, queries_batch)
+        check_clouds()
         return points.new_empty(2, 0, dtype=torch.int64)
-    tally = new_tally(len(queries), limit, device)
+    tally = new_tally(len(queries), pair_budget(2 * INDEX_BYTES, device), device)
     if on_cuda_path(device):
         for values in (points, points_batch, queries, queries_batch):
             if values is not None:
                 tally[-1:].masked_fill_(~(values.isfinite() if values.is_floating_point() else values >= 0).all(), -1)
     else:
-        check_clouds(points, points_batch, queries, queries_batch)
-    grid = grid_for(points, points_batch, radius)
-    search = {"searching": True, "grid": grid, "balls": balls_on(grid, queries, queries_batch, radius), "tally": tally}
+        check_clouds()
+    kernels, grid = cell_kernels(probes.coordinates.dtype), structures.grid_for(radius)
+    search = {"searching": True, "grid": grid, "balls": balls_on(grid, probes, radius), "tally": tally}
     launch(kernels.count, len(queries), device, **search)
     tally[:-1].cumsum_(0)
-    if (total := read_total(tally, limit)) is None:
-        check_clouds(points, points_batch, queries, queries_batch)
-        raise too_many_pairs(f"radius={radius:g}", mean_count(tally) * len(queries), 16, device)
+    if (total := read_total(tally, 2 * INDEX_BYTES)) is None:
+        check_clouds()
+        raise too_many_pairs("radius", radius, mean_count(tally) * len(queries), 2 * INDEX_BYTES, device)
     pairs = allocate((2, total), torch.int64, device)
     launch(kernels.list, len(queries), device, **search, queries=pairs[0], points=pairs[1])
     return pairs

@@ -6,10 +6,11 @@ from typing import Any, NamedTuple
 
 import torch
 
-from gpulab.layers.ball_ops import ball_pairs_op, ball_query_op, indexed_query_op
+from gpulab.layers.ball_ops import INDEX_BYTES, ball_pairs_op, ball_query_op, check_slots, indexed_query_op
 from gpulab.layers.balls import overflow_scale
-from gpulab.layers.point_index import POINTS_PADDING, QUERIES_PADDING, Cloud, PointIndex, parse_cloud, set_padding_aside
-from gpulab.layers.search.checks import check_count, check_length, search_dtype
+from gpulab.layers.clouds import Cloud, parse_cloud
+from gpulab.layers.point_index import PointIndex
+from gpulab.layers.search.checks import check_count, check_length, holds_real_values, search_dtype
 
 __all__ = ["BallQuery", "BallQueryResult", "Neighborhoods", "ball_pairs", "ball_query"]
 
@@ -29,12 +30,20 @@ class Neighborhoods(NamedTuple):
     distances: torch.Tensor  # (Q, max_points), 0 if unused
 
 
-def parse_clouds(points: Any, points_batch: Any, queries: Any, queries_batch: Any) -> tuple[Cloud, Cloud]:
-    indexed = isinstance(points, PointIndex)
-    if indexed and points_batch is not None:
+def parse_points(points: Any, batch: Any, lengths: Any) -> tuple[Cloud, torch.Tensor | None]:
+    """The cloud, and the handle of its `PointIndex` if it has one."""
+    if not isinstance(points, PointIndex):
+        return parse_cloud("points", points, batch, lengths, prefix="points_"), None
+    if batch is not None:
         raise ValueError("a PointIndex has its own batch: give points_batch to PointIndex(points, batch) instead")
-    cloud = points._cloud if indexed else parse_cloud("points", points, "points_batch", points_batch)
-    probes, points = parse_cloud("queries", queries, "queries_batch", queries_batch), cloud.given
+    if lengths is not None and points._lengths is not None:
+        raise ValueError("this PointIndex has its own lengths: leave out points_lengths")
+    lengths = points._lengths if lengths is None else lengths
+    return parse_cloud("points", points._points, points._batch, lengths, prefix="points_"), points._handle
+
+
+def parse_queries(queries: Any, batch: Any, lengths: Any, cloud: Cloud, indexed: bool) -> Cloud:
+    probes, points = parse_cloud("queries", queries, batch, lengths, prefix="queries_"), cloud.coordinates
     if queries.device != points.device:
         raise ValueError(f"queries must be on {points.device} like the points, got {queries.device}")
     if queries.dtype != points.dtype:
@@ -47,7 +56,7 @@ def parse_clouds(points: Any, points_batch: Any, queries: Any, queries_batch: An
             raise ValueError("queries_batch must be given if the PointIndex was made with a batch, and only then")
         given = "points_batch" if probes.batch is None else "queries_batch"
         raise ValueError(f"points_batch and queries_batch go together, got only {given}")
-    return cloud, probes
+    return probes
 
 
 def check_select(select: str) -> str:
@@ -88,18 +97,15 @@ def ball_query(
     `select="nearest"` keeps the nearest, sorted, ties by index, and also takes `radius=math.inf`.
     `"first"` keeps the lowest indices, ascending, as PointNet++ does. `"any"` stops as soon as it has enough.
     """
-    cloud, probes = parse_clouds(points, points_batch, queries, queries_batch)
-    if points_lengths is not None and isinstance(points, PointIndex) and points._lengths is not None:
-        raise ValueError("this PointIndex has its own lengths: leave out points_lengths")
-    cloud = set_padding_aside(cloud, "points_lengths", points_lengths, POINTS_PADDING)
-    probes = set_padding_aside(probes, "queries_lengths", queries_lengths, QUERIES_PADDING)
-    radius = check_radius(radius, cloud.rows.dtype, may_be_infinite=check_select(select) == "nearest")
+    cloud, handle = parse_points(points, points_batch, points_lengths)
+    probes = parse_queries(queries, queries_batch, queries_lengths, cloud, indexed=handle is not None)
+    radius = check_radius(radius, search_dtype(queries.dtype), may_be_infinite=check_select(select) == "nearest")
     options = radius, check_count("max_points", max_points, 1, MAX_POINTS), select
-    op = indexed_query_op if isinstance(points, PointIndex) else ball_query_op
-    indices, counts, truncated = op(cloud.rows, cloud.batch, probes.rows, probes.batch, *options)
+    op = ball_query_op if handle is None else indexed_query_op
+    indices, counts, truncated = op(*cloud, *probes, *options, handle)
     if queries.ndim == 3:
         shape = queries.shape[:2]
-        cloud_starts = torch.arange(shape[0], device=queries.device)[:, None, None] * cloud.given.shape[1]
+        cloud_starts = torch.arange(shape[0], device=queries.device)[:, None, None] * cloud.coordinates.shape[1]
         # Not in place: a selective checkpoint may keep the op's result.
         indices = (indices.unflatten(0, shape) - cloud_starts).clamp_min_(-1)
         counts, truncated = counts.view(shape), truncated.view(shape)
@@ -118,14 +124,15 @@ def ball_pairs(
 
     Batches are ragged. E depends on the data, so a CUDA call waits for the count.
     """
-    cloud, probes = parse_clouds(points, points_batch, queries, queries_batch)
+    cloud, handle = parse_points(points, points_batch, None)
+    probes = parse_queries(queries, queries_batch, None, cloud, indexed=handle is not None)
     if queries.ndim == 3:
         raise ValueError(
-            f"points must have shape (N, D), got {tuple(cloud.given.shape)}: a list of pairs has no batch axis, "
+            f"points must have shape (N, D), got {tuple(cloud.coordinates.shape)}: a list of pairs has no batch axis, "
             "so flatten the clouds and pass points_batch and queries_batch"
         )
-    radius = check_radius(radius, cloud.rows.dtype, may_be_infinite=False)
-    return ball_pairs_op(cloud.rows, cloud.batch, probes.rows, probes.batch, radius)
+    radius = check_radius(radius, search_dtype(queries.dtype), may_be_infinite=False)
+    return ball_pairs_op(cloud.coordinates, cloud.batch, probes.coordinates, probes.batch, radius, handle)
 
 
 def offsets_to(points: torch.Tensor, queries: torch.Tensor, indices: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
@@ -171,6 +178,9 @@ class BallQuery(torch.nn.Module):
         points_lengths: torch.Tensor | None = None,
         queries_lengths: torch.Tensor | None = None,
     ) -> Neighborhoods:
+        if isinstance(queries, torch.Tensor) and holds_real_values(queries):
+            slot_bytes = INDEX_BYTES + 1 + 4 * search_dtype(queries.dtype).itemsize  # index, mask, offset and distance
+            check_slots(queries, self.max_points, slot_bytes)
         indices = ball_query(
             points,
             queries,
@@ -183,7 +193,7 @@ class BallQuery(torch.nn.Module):
             queries_lengths=queries_lengths,
         ).indices
         mask = indices >= 0
-        points = points._cloud.given if isinstance(points, PointIndex) else points
+        points = points._points if isinstance(points, PointIndex) else points
         # A point's gradient is a sum over its slots, which would stall in half precision.
         dtype = search_dtype(points.dtype)
         offsets = offsets_to(points.to(dtype), queries.to(dtype), indices, mask)

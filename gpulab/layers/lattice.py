@@ -134,10 +134,14 @@ def pbc_tensor(pbc: Any, device: torch.device) -> torch.Tensor:
     check_tensor("pbc", pbc, (torch.bool, *INTEGERS))
     if pbc.ndim > 2 or pbc.shape[-1:] not in ((), (3,)):
         raise ValueError(f"pbc must have shape (), (3,) or (B, 3), got {tuple(pbc.shape)}")
-    # Cell lengths passed by mistake would all count as true. Looking would make a GPU wait, and would break a trace.
-    if pbc.dtype != torch.bool and pbc.is_cpu and holds_real_values(pbc) and (pbc != pbc.bool()).any():
-        raise ValueError(f"pbc must hold only 0 and 1, got {pbc.unique().tolist()}")
-    if pbc.is_cpu and device.type == "cuda" and holds_real_values(pbc):
+    readable = pbc.is_cpu and holds_real_values(pbc)  # without a host wait, and without breaking a trace
+    if pbc.dtype != torch.bool:  # cell lengths passed by mistake would all count as true
+        are_flags = (pbc == pbc.bool()).all()
+        if readable and not are_flags:
+            raise ValueError(f"pbc must hold only 0 and 1, got {pbc.unique().tolist()}")
+        if not torch._C._are_functorch_transforms_active():  # `vmap` cannot assert
+            torch._assert_async(are_flags, "pbc must hold only 0 and 1")
+    if readable and device.type == "cuda":
         return flags_on(device, pbc.flatten().tolist()).view(pbc.shape)
     return pbc.to(device, torch.bool)
 

@@ -9,7 +9,8 @@ from typing import Any, TypeVar, cast
 
 import torch
 
-from gpulab.layers.layer_norm_engine import TransformerEnginePass, import_engine, kernel_failure
+from gpulab.layers.layer_norm_derivatives import torch_layer_norm, written_out, written_out_gradients
+from gpulab.layers.layer_norm_engine import TransformerEnginePass, check_engine_weight, import_engine, kernel_failure
 from gpulab.layers.layer_norm_triton import MAX_TRITON_WIDTH, TritonPass, triton_kernels
 
 __all__ = ["LayerNorm", "replace_layer_norms"]
@@ -90,12 +91,7 @@ class KernelNorm(torch.autograd.Function):
         with on_device(x), torch.autocast(x.device.type, enabled=False):
             if not torch.is_grad_enabled():
                 return *ctx.kernel.backward(grads[0].contiguous(), x, weight, ctx.eps, saved), None, None
-            values, dy = x.float(), grads[0].float()
-            centered = values - values.mean(1, keepdim=True)
-            inverse_std = (centered.square().mean(1, keepdim=True) + ctx.eps).rsqrt()
-            normalized, scaled = centered * inverse_std, dy * weight
-            along = normalized * (scaled * normalized).mean(1, keepdim=True) + scaled.mean(1, keepdim=True)
-            return (scaled - along) * inverse_std, (dy * normalized).sum(0), dy.sum(0), None, None
+            return *written_out_gradients(grads[0], x, x.shape[1:], weight, bias, ctx.eps), None, None
 
 
 def on_device(x: torch.Tensor) -> contextlib.AbstractContextManager[Any]:
@@ -113,15 +109,6 @@ def is_transformed(*tensors: torch.Tensor | None) -> bool:
         return False
     is_wrapped = torch._C._functorch.is_functorch_wrapped_tensor
     return torch.compiler.is_compiling() or any(tensor is not None and is_wrapped(tensor) for tensor in tensors)
-
-
-def written_out(x: torch.Tensor, shape: Sequence[int], weight: Any, bias: Any, eps: float) -> torch.Tensor:
-    """Torch's rules for forward mode and `vmap` take the statistics for constants, which spoils a second derivative."""
-    axes, values = tuple(range(-len(shape), 0)), x.to(torch.promote_types(x.dtype, torch.float32))
-    centered = values - values.mean(axes, keepdim=True)
-    y = centered * (centered.square().mean(axes, keepdim=True) + eps).rsqrt()
-    y = y if weight is None else y * weight
-    return (y if bias is None else y + bias).to(x.dtype)
 
 
 def without_autocast(x: torch.Tensor) -> contextlib.AbstractContextManager[Any]:
@@ -227,7 +214,7 @@ class LayerNorm(torch.nn.LayerNorm):
         if in_forward_mode() or is_transformed(x, weight, bias):
             return written_out(x, shape, weight, bias, self.eps)
         if backend == "torch" and torch_suffices(x, shape, weight, bias):
-            return torch.layer_norm(x, shape, weight, bias, self.eps)
+            return torch_layer_norm(x, shape, weight, bias, self.eps)
         flatten = len(shape) > 1 and not tracing
         if flatten:  # torch's CUDA backward pass is reported to write out of bounds on such shapes
             x = x.flatten(-len(shape))
@@ -255,7 +242,7 @@ class LayerNorm(torch.nn.LayerNorm):
         if x.is_cpu and dtype in HALVES:  # the CPU's would sum the parameters' gradients in half precision
             dtype = torch.float32
         weight, bias = (None if value is None else value.to(dtype) for value in (weight, bias))
-        return torch.layer_norm(x.to(dtype), shape, weight, bias, self.eps).to(x.dtype)
+        return torch_layer_norm(x.to(dtype), shape, weight, bias, self.eps).to(x.dtype)
 
     def _with_kernel(self, backend: str, x: torch.Tensor, weight: Any, bias: Any) -> torch.Tensor:
         weight = x.new_ones(x.shape[-1]) if weight is None else weight.contiguous()
@@ -267,8 +254,9 @@ class LayerNorm(torch.nn.LayerNorm):
             return apply(x.reshape(-1, x.shape[-1]).contiguous(), weight, bias, self.eps, kernel).view(x.shape)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
-        if type(self).set_extra_state is torch.nn.Module.set_extra_state:
-            state_dict.pop(prefix + "_extra_state", None)  # Transformer Engine's FP8 state; torch passes us a copy
+        if type(self).set_extra_state is torch.nn.Module.set_extra_state and prefix + "_extra_state" in state_dict:
+            del state_dict[prefix + "_extra_state"]  # Transformer Engine's FP8 state; torch passes us a copy
+            check_engine_weight(prefix + "weight", state_dict.get(prefix + "weight"))
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
     def extra_repr(self) -> str:

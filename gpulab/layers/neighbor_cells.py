@@ -125,7 +125,7 @@ def atom_kernels(dtype: torch.dtype) -> SimpleNamespace:
         copy_atom(atoms, atom, given[atom])
         wraps, system, least_pairs = wraps_of(search, atom), system_of(atoms, atom), wp.int64(-1)
         home = moved_back(search, atom, wraps)
-        if atoms.periodic and wp.isfinite(given[atom]):
+        if atoms.periodic:
             lattice, size = cell_of(atoms, atom), wp.float64(system_size(search, atom))
             if size * size * search.lattices.least_images[lattice] > wp.float64(SURELY_TOO_MANY):
                 least_pairs = wp.int64(size * search.lattices.least_images[lattice])  # for the error's estimate
@@ -208,7 +208,6 @@ def atom_kernels(dtype: torch.dtype) -> SimpleNamespace:
         """A thread for each slot: count its atom's pairs. The 32 threads of a warp then read the same few packs."""
         slot, walk, hits, rounds = first + wp.tid(), Walk(), wp.int64(0), wp.int32(0)
         walk.atom = search.labels[slot][3]
-        walk.finished = slot < search.cells.ends[0]  # left out of the cells
         if budget_of(search.atoms.tally) < 0:
             return
         while not walk.finished and (hits <= LONG_ROW or hits - wp.int64(1) <= budget_of(search.atoms.tally)):

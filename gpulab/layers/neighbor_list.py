@@ -23,7 +23,7 @@ from gpulab.layers.search.launch import on_cuda_path
 __all__ = ["NeighborList", "NeighborListResult", "neighbor_list"]
 
 
-Options = tuple[float, bool, int | None, bool, int | None]  # cutoff, half, max_pairs, loop and pad_index
+Options = tuple[float, bool, int | None, bool, int | None, str]  # those of `parse_options`
 
 
 class NeighborListResult(NamedTuple):
@@ -34,12 +34,16 @@ class NeighborListResult(NamedTuple):
     num_pairs: torch.Tensor  # the true count, also with `max_pairs`
 
 
-def parse_options(dtype: torch.dtype, cutoff: Any, half: Any, max_pairs: Any, loop: Any, pad_index: Any) -> Options:
+def parse_options(
+    dtype: torch.dtype, cutoff: Any, half: Any, max_pairs: Any, loop: Any, pad_index: Any, on_overflow: Any
+) -> Options:
     for name, flag in (("half", half), ("loop", loop)):
         if not isinstance(flag, bool):
             raise TypeError(f"{name} must be a bool, got {type(flag).__name__}")
+    if on_overflow not in ("raise", "nan"):
+        raise ValueError(f"on_overflow must be 'raise' or 'nan', got {on_overflow!r}")
     cutoff = check_length("cutoff", cutoff, dtype, allow_zero=False)
-    return cutoff, half, parse_size("max_pairs", max_pairs, 1), loop, parse_size("pad_index", pad_index, 0)
+    return cutoff, half, parse_size("max_pairs", max_pairs, 1), loop, parse_size("pad_index", pad_index, 0), on_overflow
 
 
 def parse_call(positions: Any, cell: Any, pbc: Any, batch: Any, *options: Any) -> Call:
@@ -74,6 +78,7 @@ def neighbor_list(
     max_pairs: int | None = None,
     loop: bool = False,
     pad_index: int | None = None,
+    on_overflow: str = "raise",
 ) -> NeighborListResult:
     """Every pair of atoms at a distance `< cutoff`, with twice differentiable vectors and distances.
 
@@ -82,10 +87,10 @@ def neighbor_list(
     `loop` adds each atom's pair with itself.
 
     With `max_pairs` the shapes are fixed. Unused slots have distance `cutoff`, and index -1 with a zero
-    vector, or `pad_index` with the vector `(cutoff, 0, 0)`. If the pairs do not fit,
-    `num_pairs > max_pairs` and every distance is NaN.
+    vector, or `pad_index` with the vector `(cutoff, 0, 0)`. Pairs that do not fit are an error.
+    With `on_overflow="nan"`, every distance is NaN instead, and `num_pairs` says how many slots are needed.
     """
-    call = parse_call(positions, cell, pbc, batch, cutoff, half, max_pairs, loop, pad_index)
+    call = parse_call(positions, cell, pbc, batch, cutoff, half, max_pairs, loop, pad_index, on_overflow)
     return as_result(search_afresh(call), positions.dtype)
 
 
@@ -97,7 +102,7 @@ class NeighborList(torch.nn.Module):
     """
 
     _candidates: Skin | None = None
-    loop, pad_index = False, None  # for a pickled module that lacks them
+    loop, pad_index, on_overflow = False, None, "raise"  # for a pickled module that lacks them
 
     def __init__(
         self,
@@ -108,10 +113,11 @@ class NeighborList(torch.nn.Module):
         max_pairs: int | None = None,
         loop: bool = False,
         pad_index: int | None = None,
+        on_overflow: str = "raise",
     ) -> None:
         super().__init__()
-        options = parse_options(torch.float64, cutoff, half, max_pairs, loop, pad_index)
-        self.cutoff, self.half_list, self.max_pairs, self.loop, self.pad_index = options
+        options = parse_options(torch.float64, cutoff, half, max_pairs, loop, pad_index, on_overflow)
+        self.cutoff, self.half_list, self.max_pairs, self.loop, self.pad_index, self.on_overflow = options
         self.skin = check_length("skin", skin)
         self.searches = 0  # how often the skin's candidates were rebuilt
 
@@ -122,7 +128,7 @@ class NeighborList(torch.nn.Module):
         pbc: Periodicity = None,
         batch: torch.Tensor | None = None,
     ) -> NeighborListResult:
-        options = self.cutoff, self.half_list, self.max_pairs, self.loop, self.pad_index
+        options = self.cutoff, self.half_list, self.max_pairs, self.loop, self.pad_index, self.on_overflow
         call = parse_call(positions, cell, pbc, batch, *options)
         if not self.skin or (self.max_pairs is not None and on_cuda_path(positions.device)):
             return as_result(search_afresh(call), positions.dtype)
@@ -136,5 +142,5 @@ class NeighborList(torch.nn.Module):
     def extra_repr(self) -> str:
         return (
             f"cutoff={self.cutoff}, half={self.half_list}, skin={self.skin}, max_pairs={self.max_pairs}, "
-            f"loop={self.loop}, pad_index={self.pad_index}"
+            f"loop={self.loop}, pad_index={self.pad_index}, on_overflow={self.on_overflow!r}"
         )

@@ -7,7 +7,7 @@ import torch
 
 from gpulab.layers.lattice import check_lattices
 from gpulab.layers.neighbor_cells import MAX_SHIFT, count_pairs, list_pairs
-from gpulab.layers.neighbor_derivatives import pair_gradients, save_pairs
+from gpulab.layers.neighbor_derivatives import detached, needs_plain_torch, pair_gradients, save_pairs, with_derivatives
 from gpulab.layers.neighbor_order import sort_pairs
 from gpulab.layers.neighbor_pairs import Call, empty_outputs, filter_every_pair, pair_bytes
 from gpulab.layers.search.checks import check_count, check_values
@@ -35,11 +35,12 @@ def neighbor_list_op(
     max_pairs: int | None,
     loop: bool = False,
     pad_index: int | None = None,
+    on_overflow: str = "raise",
     ordered: bool = False,
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor]:
     check_count("the number of atoms", len(positions), 0)
     max_pairs, pad_index = parse_size("max_pairs", max_pairs, 1), parse_size("pad_index", pad_index, 0)
-    call = Call(positions, cell, pbc, batch, cutoff, half, max_pairs, loop, pad_index, ordered)
+    call = Call(positions, cell, pbc, batch, cutoff, half, max_pairs, loop, pad_index, on_overflow, ordered)
     if len(positions) == 0 or (cell is None and len(positions) <= ALL_PAIRS_ATOMS):
         outputs = filter_every_pair(call)
     else:
@@ -56,7 +57,7 @@ def neighbor_list_op(
         check_lattices(search.lattices, search.atoms.cells.tensor, cutoff)
     if math.isnan(pairs_each := mean_count(search.atoms.tally.tensor)):
         raise ValueError(f"positions must lie within {MAX_SHIFT:,} cells of the origin (fewer on a tilted open axis)")
-    raise too_many_pairs(f"cutoff={cutoff:g}", pairs_each * len(positions), pair_bytes(positions), positions.device)
+    raise too_many_pairs("cutoff", cutoff, pairs_each * len(positions), pair_bytes(positions), positions.device)
 
 
 @neighbor_list_op.register_fake
@@ -67,3 +68,20 @@ def neighbor_list_shapes(*arguments: Any) -> tuple[torch.Tensor, ...]:
 
 
 neighbor_list_op.register_autograd(pair_gradients, setup_context=save_pairs)
+
+
+def serve_forward_mode(library: torch.library.Library) -> None:
+    """A custom op drops tangents without a word. A saved model holds only the op, so the op must pass them on."""
+    reverse_mode = torch.library.get_kernel(f"{OP_NAMESPACE}::neighbor_list", "AutogradCPU")
+
+    def any_mode(keys: torch.DispatchKeySet, *arguments: Any) -> tuple[torch.Tensor, ...]:
+        if needs_plain_torch(call := Call(*arguments)):
+            return with_derivatives(call, reverse_mode.call_boxed(keys, *detached(call)))
+        return reverse_mode.call_boxed(keys, *arguments)
+
+    for key in ("AutogradCPU", "AutogradCUDA"):
+        library.impl("neighbor_list", any_mode, key, with_keyset=True)
+
+
+op_library = torch.library.Library(OP_NAMESPACE, "IMPL")  # its kernels last as long as it does
+serve_forward_mode(op_library)

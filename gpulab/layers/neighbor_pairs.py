@@ -6,13 +6,18 @@ from typing import Any, NamedTuple
 import torch
 import warp as wp
 
-from gpulab.layers.search.checks import MAX_ROWS
 from gpulab.layers.search.cpu import allocate
 from gpulab.layers.search.launch import KERNEL_OPTIONS, launch, on_cuda_path, per_precision, set_fields
+from gpulab.layers.search.memory import fits, too_large
 from gpulab.layers.search.packs import load, load_wide, store
-from gpulab.layers.search.tally import budget_of, give_up, new_tally, pair_limit, read_total
+from gpulab.layers.search.tally import budget_of, give_up, new_tally, pair_budget, read_total
 
 SHIFTED = wp.int64(2**31)  # a record is two numbers, `a << 32 | b`, plus this bit if a shift is stored beside it
+BAD_VALUES = (
+    "neighbor_list needs finite positions within its limits, a cell that is neither singular nor tiny beside the "
+    "cutoff, and a batch that is not negative and has its cells. To see the fault, call it without max_pairs"
+)
+MORE_ROOM = "Raise max_pairs, or pass on_overflow='nan' and compare num_pairs with it"
 
 
 class Call(NamedTuple):
@@ -25,6 +30,7 @@ class Call(NamedTuple):
     max_pairs: int | None
     loop: bool = False
     pad_index: int | None = None
+    on_overflow: str = "raise"
     ordered: bool = False  # by `j` and the shift too, not only by `i`
 
 
@@ -114,7 +120,7 @@ def is_listed(atoms: Any, i: int, j: int, shift: wp.vec3i) -> bool:
 @wp.func
 def copy_atom(atoms: Any, i: int, position: Any):
     atoms.positions[i] = wp.vector(position[0], position[1], position[2], position[2])
-    if atoms.may_wait and not (wp.isfinite(position) and system_of(atoms, i) >= 0):
+    if not (wp.isfinite(position) and system_of(atoms, i) >= 0):
         give_up(atoms.tally)
 
 
@@ -151,7 +157,6 @@ def pair_kernels(dtype: torch.dtype) -> SimpleNamespace:
         cell_per_system: bool
         cells: wp.array[wp.mat33d]  # with zeros for the rows of open axes
         fixed_shape: bool
-        may_wait: bool  # for the count, and so may raise an error. Otherwise a NaN atom just has no neighbors.
         tally: wp.array[wp.int64]
 
     @wp.struct
@@ -203,14 +208,18 @@ def pair_bytes(positions: torch.Tensor) -> int:
     return 28 + 4 * positions.itemsize
 
 
+def may_wait(call: Call) -> bool:
+    """Whether the host may read the count of the pairs."""
+    return call.max_pairs is None or not on_cuda_path(call.positions.device)
+
+
 def fill_atoms(atoms: Any, call: Call, tally_rows: int) -> None:
     positions, cell, pbc, batch, cutoff, half, max_pairs, loop, *_ = call
-    limit = pair_limit(pair_bytes(positions), positions.device)
-    if max_pairs is not None and max_pairs > limit:
-        raise ValueError(f"max_pairs={max_pairs:,} is over the limit of {limit:,} (half of the device's memory)")
+    device, bytes_each = positions.device, pair_bytes(positions)
+    if max_pairs is not None and not fits(max_pairs * bytes_each, device):
+        raise too_large(f"max_pairs={max_pairs:,}", max_pairs * bytes_each, device)
     atoms.cutoff, atoms.half, atoms.loop, atoms.fixed_shape = cutoff, half, loop, max_pairs is not None
-    atoms.may_wait = max_pairs is None or not on_cuda_path(positions.device)
-    tally = new_tally(tally_rows, limit if atoms.may_wait else 2**62, positions.device)
+    tally = new_tally(tally_rows, pair_budget(bytes_each, device) if may_wait(call) else 2**62, device)
     set_fields(atoms, positions=positions.new_empty(len(positions), 4), tally=tally)
     if batch is not None:
         set_fields(atoms, batched=True, batch=batch, cell_per_system=cell is not None and cell.ndim == 3)
@@ -224,19 +233,30 @@ def empty_outputs(size: Any, positions: torch.Tensor) -> list[torch.Tensor]:
     return [allocate(shape, dtype, positions.device) for shape, dtype in layouts]
 
 
+def assert_count(call: Call, tally: torch.Tensor) -> None:
+    """What the host would check if it could wait. The device does it, as it does for an index out of range."""
+    torch._assert_async(tally[-1] >= 0, BAD_VALUES)
+    if call.max_pairs is not None and call.on_overflow == "raise":
+        message = f"the pairs do not fit in max_pairs={call.max_pairs:,}. {MORE_ROOM}"
+        torch._assert_async(tally[-2] <= call.max_pairs, message)
+
+
 def new_pairs(call: Call, atoms: Any) -> tuple[Any, Any]:
     """Make room for the pairs that were counted. Returns the outputs and their struct, or Nones if there is no room."""
     positions, tally, kernels = call.positions, atoms.tally.tensor, pair_kernels(call.positions.dtype)
-    count = read_total(tally, pair_limit(pair_bytes(positions), positions.device)) if atoms.may_wait else 0
-    if count is None:
+    count: int | None = None
+    if not may_wait(call):
+        assert_count(call, tally)
+    elif (count := read_total(tally, pair_bytes(positions))) is None:
         return None, None
+    elif call.max_pairs is not None and count > call.max_pairs and call.on_overflow == "raise":
+        raise ValueError(f"the {count:,} pairs do not fit in max_pairs={call.max_pairs:,}. {MORE_ROOM}")
     vectors, distances, edge_index, shifts = outputs = empty_outputs(call.max_pairs or count, positions)
     i, j = edge_index
     out = set_fields(kernels.Pairs(), i=i, j=j, shifts=shifts, vectors=vectors, distances=distances)
     pad_index = -1 if call.pad_index is None else call.pad_index
     launch(kernels.pad, call.max_pairs or 0, positions.device, atoms=atoms, pad_index=pad_index, out=out)
-    num_pairs = tally[-2].clone() if atoms.may_wait else tally[-2].where(tally[-1] >= 0, MAX_ROWS + 1)
-    return (*outputs, num_pairs), out
+    return (*outputs, tally[-2].clone()), out
 
 
 def write_kept(call: Call, atoms: Any, candidates: Candidates, keep: torch.Tensor) -> Any:

@@ -13,11 +13,14 @@ from gpulab.models.message_passing import GRAPHS, ONE_PIECE, Graph, Pieces
 from gpulab.models.physicsnemo_weights import copy_layers, read_model
 from gpulab.models.precision import HALVES, in_float32, product_dtype, safe_piece_size, safe_terms, with_scaled_rows
 from gpulab.models.recompute import Step, Tensors, in_groups, in_turn, recomputed
-from gpulab.models.tracing import as_in_the_forward_pass, is_captured, is_traced
+from gpulab.models.settings import RecordsSettings
+from gpulab.models.tracing import as_in_the_forward_pass, is_captured, is_traced, within_range
 
 Norm = Callable[[int], nn.Module]
 ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {"relu": partial(nn.ReLU, inplace=True), "silu": nn.SiLU}
 AGGREGATIONS = ("sum", "mean")
+ROW_NORMS = (nn.LayerNorm, nn.RMSNorm, nn.GroupNorm, nn.Identity)
+ROW_LAYERS = (*ROW_NORMS, nn.Sequential, nn.Linear, nn.ReLU, nn.SiLU, nn.Dropout)
 
 
 def make_mlp(inputs: int, hidden: int, outputs: int, norm: Norm | None, activation: str = "relu") -> nn.Sequential:
@@ -29,6 +32,11 @@ def make_mlp(inputs: int, hidden: int, outputs: int, norm: Norm | None, activati
         nn.Linear(hidden, outputs),
     ]
     return nn.Sequential(*layers, *([] if norm is None else [norm(outputs)]))
+
+
+def treats_rows_apart(module: nn.Module) -> bool:
+    """Whether it is known to. A batch norm does not, and would give other results on the edges in pieces."""
+    return isinstance(module, ROW_LAYERS) or type(module).__module__.startswith("transformer_engine")
 
 
 class Block(nn.Module):
@@ -67,12 +75,12 @@ def run_once(module: nn.Module, step: Step, graph: Graph, *inputs: torch.Tensor)
     return step(graph, *inputs)
 
 
-class MeshGraphNet(nn.Module):
+class MeshGraphNet(RecordsSettings):
     """Encode nodes and edges, pass messages `layers` times, decode the nodes.
 
     `backend` is `"dgl"`, `"pyg"` or `"fused"`: all share one `state_dict`. `norm` is called with the
     width. `low_memory` keeps the inputs of only a few blocks, and runs the blocks again in the backward pass.
-    `activation` is `"relu"` or `"silu"`, and `aggregation` `"sum"` or `"mean"`: a `state_dict` records neither.
+    `activation` is `"relu"` or `"silu"`, and `aggregation` `"sum"` or `"mean"`: a `state_dict` records both.
     """
 
     def __init__(
@@ -176,12 +184,14 @@ class MeshGraphNet(nn.Module):
         dtype = product_dtype(next(self.parameters()))
         half = dtype in HALVES
         if is_traced():  # the compiler fuses the element-wise work by itself, and a trace must fit any size
-            return GRAPHS[self.backend](edge_index, nodes, ONE_PIECE, crowded=half)
+            return GRAPHS[self.backend](within_range("edge_index", edge_index, nodes), nodes, ONE_PIECE, crowded=half)
         kind = "low_memory" if self.low_memory else "cpu" if edge_index.is_cpu else "cuda"
         piece_values = message_passing.PIECE_VALUES[kind]
         piece_size = safe_piece_size(piece_values // self.hidden, edge_index.shape[1], dtype)
+        if piece_size < edge_index.shape[1] and not all(map(treats_rows_apart, self.edge_encoder.modules())):
+            piece_size = ONE_PIECE
         if is_captured(edge_index):
-            return GRAPHS[self.backend](edge_index, nodes, piece_size, crowded=half)
+            return GRAPHS[self.backend](within_range("edge_index", edge_index, nodes), nodes, piece_size, crowded=half)
         key = self.backend, piece_size, nodes, dtype, edge_index.device, torch.is_inference_mode_enabled()
         last = self._last_graph
         if last is None or last[0] != key or not torch.equal(last[1], edge_index):
@@ -194,6 +204,22 @@ class MeshGraphNet(nn.Module):
             crowded = half and any((ends.bincount() > safe_terms(dtype)).any() for ends in edge_index)
             last = self._last_graph = key, edge_index, GRAPHS[self.backend](edge_index, nodes, piece_size, crowded)
         return last[2]
+
+    def _settings(self) -> dict[str, Any]:
+        """Read from the parts, which may have been replaced. A norm of another library may equal one of torch's."""
+        parts = list(self.modules())
+
+        def any_is(kind: type) -> bool:
+            return any(isinstance(part, kind) for part in parts)
+
+        found = {
+            "activation": {kind.__name__.lower() for kind in (nn.ReLU, nn.SiLU) if any_is(kind)},
+            "aggregation": {part.aggregation for part in parts if isinstance(part, Block)},
+            "norm": {kind.__name__ for kind in ROW_NORMS if any_is(kind)},
+            "eps": {str(part.eps) for part in parts if hasattr(part, "eps")},
+            "num_groups": {str(part.num_groups) for part in parts if isinstance(part, nn.GroupNorm)},
+        }
+        return {name: " and ".join(sorted(values)) or None for name, values in found.items()}
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_last_graph": None}

@@ -1,7 +1,6 @@
 """SchNet (Schütt et al., 2017): an energy from the distances between neighboring atoms."""
 
 import math
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -9,9 +8,11 @@ import torch
 from torch import nn
 
 import gpulab
+from gpulab.models.pair_checks import check_pairs, check_settings, is_neighbor_list
 from gpulab.models.piecewise import AddRows, GatherRows
 from gpulab.models.precision import HALVES, in_float32, product_dtype, safe_piece_size, widened
-from gpulab.models.tracing import as_in_the_forward_pass, is_traced
+from gpulab.models.settings import RecordsSettings
+from gpulab.models.tracing import as_in_the_forward_pass, is_captured, is_traced, within_range
 
 ELEMENTS = 119
 PIECE_PAIRS = 4096  # on a CPU, pieces of this size stay in the cache: several times faster
@@ -46,26 +47,16 @@ def unused_slots(pairs: Any, atoms: int) -> torch.Tensor:
     return (i < 0) | ((i == j) & beyond)
 
 
-def count_systems(batch: torch.Tensor, cell: torch.Tensor | None, pbc: Any) -> int:
+def count_systems(batch: torch.Tensor, cell: torch.Tensor | None, pbc: Any) -> Any:
     if cell is not None and cell.ndim == 3:
         return cell.shape[0]
     if cell is not None and pbc is not None and (flags := torch.as_tensor(pbc)).ndim == 2:
         return flags.shape[0]
-    return int(batch.max()) + 1 if len(batch) else 0
+    systems = nn.functional.pad(batch.long() + 1, (0, 1)).max()
+    return systems if torch.jit.is_tracing() else int(systems)  # a trace would keep a number for good
 
 
-def is_neighbor_list(neighbors: Any) -> bool:
-    return hasattr(neighbors, "half_list")  # `isinstance` would need Warp, which a user's own search does not
-
-
-def warn_of_a_misfit(neighbors: Any, cutoff: float) -> None:
-    """Of a `NeighborList`, whose settings can be read. Its energies would look plausible."""
-    if is_neighbor_list(neighbors) and (neighbors.half_list or neighbors.loop or neighbors.cutoff < cutoff):
-        needed = f"a cutoff of at least {cutoff}, half=False and loop=False"
-        warnings.warn(f"SchNet's energies need a list with {needed}, got {neighbors}", stacklevel=3)
-
-
-class SchNet(nn.Module):
+class SchNet(RecordsSettings):
     """Returns one energy per system.
 
     `neighbors` replaces the search. It is called as `neighbors(positions, cell=cell, batch=batch)`, with `pbc` too
@@ -87,6 +78,7 @@ class SchNet(nn.Module):
             )
         self.cutoff, self.radial = cutoff, radial
         self.neighbors = gpulab.NeighborList(cutoff) if neighbors is None else neighbors
+        check_settings(self.neighbors, cutoff)
         self.embedding = nn.Embedding(ELEMENTS, hidden)
         self.interactions = nn.ModuleList(Interaction(hidden, radial) for _ in range(layers))
         self.readout = nn.Sequential(nn.Linear(hidden, hidden // 2), nn.SiLU(), nn.Linear(hidden // 2, 1))
@@ -94,8 +86,10 @@ class SchNet(nn.Module):
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "neighbors":
             self._modules.pop(name, None)  # torch refuses to put a plain function where a module was
-            warn_of_a_misfit(value, self.cutoff)
         super().__setattr__(name, value)
+
+    def _settings(self) -> dict[str, Any]:
+        return {"cutoff": float(self.cutoff)}
 
     def forward(
         self,
@@ -111,11 +105,15 @@ class SchNet(nn.Module):
         float32 for a half-precision model. `batch_size` spares the host from reading the number of systems."""
         self._check_atoms(atomic_numbers, positions)
         if batch is None and batch_size not in (None, 1):
-            warnings.warn(f"batch_size={batch_size} came without batch, so all atoms form one system", stacklevel=1)
+            raise ValueError(f"batch_size={batch_size} needs batch, which says what system each atom is in")
         with as_in_the_forward_pass(self, atomic_numbers, positions, batch, cell, pbc):
             pairs = self._search(positions, batch, cell, pbc)
             x = self._embed(atomic_numbers.long())
-            pieces = [(i, j, *self._expand(distances)) for i, j, distances in self._split(pairs, x.shape[0])]
+            columns = self._columns(pairs, x.shape[0])
+            if not is_neighbor_list(self.neighbors) and x.shape[0] and not is_captured(x):
+                overflowed = pairs.distances[:1].isnan().any()
+                check_pairs(columns, overflowed, self.cutoff, widened(positions.detach()), batch, cell, pbc)
+            pieces = [(i, j, *self._expand(distances)) for i, j, distances in self._split(columns)]
             for interaction in self.interactions:
                 x = interaction(x, pieces)
         # Added one by one, the energies of half a million atoms can be 0.1% off even in float32.
@@ -126,9 +124,14 @@ class SchNet(nn.Module):
         systems = count_systems(batch, cell, pbc) if batch_size is None else batch_size
         if batch.is_cpu and not is_traced() and (batch >= systems).any():
             raise ValueError(f"batch names system {int(batch.max())}, but batch_size is {systems}")
-        return energies.new_zeros(systems).index_add(0, batch.long(), energies).to(positions.dtype)
+        return (
+            energies.new_zeros(systems)
+            .index_add(0, within_range("batch", batch.long(), systems), energies)
+            .to(positions.dtype)
+        )
 
     def _search(self, positions: torch.Tensor, batch: Any, cell: Any, pbc: Any) -> Any:
+        check_settings(self.neighbors, self.cutoff)  # either may have been changed
         if is_neighbor_list(self.neighbors):  # a distance in bfloat16 is off by up to a sixth of a Gaussian's width
             positions = widened(positions)
         options = {} if pbc is None else {"pbc": pbc}
@@ -157,13 +160,16 @@ class SchNet(nn.Module):
             return in_float32(self.embedding, numbers).to(dtype)
         return self.embedding(numbers)
 
-    def _split(self, pairs: Any, atoms: int) -> list[tuple[torch.Tensor, ...]]:
-        """Pieces of `(i, j, distances)`. Unused slots name a real atom at the cutoff, where they have no effect."""
+    def _columns(self, pairs: Any, atoms: int) -> tuple[torch.Tensor, ...]:
+        """`(i, j, distances)`. Unused slots name a real atom at the cutoff, where they have no effect."""
         unused = unused_slots(pairs, atoms)
-        distances = widened(pairs.distances).masked_fill(unused, self.cutoff)
-        columns = *pairs.edge_index.masked_fill(unused, 0), distances
-        if atoms == 0:
-            return [tuple(column[:0] for column in columns)]
+        columns = *pairs.edge_index.masked_fill(unused, 0), widened(pairs.distances).masked_fill(unused, self.cutoff)
+        if not torch.jit.is_tracing() and atoms == 0:  # a trace would drop the pairs of every later input
+            return tuple(column[:0] for column in columns)
+        return columns
+
+    def _split(self, columns: tuple[torch.Tensor, ...]) -> list[tuple[torch.Tensor, ...]]:
+        distances = columns[2]
         if not distances.is_cpu or is_traced():
             return [columns]
         size = PIECE_PAIRS

@@ -1,4 +1,4 @@
-"""When the models must keep to plain torch."""
+"""When the models must keep to plain torch, and how they check values that they cannot read."""
 
 import contextlib
 from typing import Any
@@ -32,3 +32,22 @@ def as_in_the_forward_pass(module: nn.Module, *inputs: Any) -> contextlib.Abstra
 def is_captured(tensor: torch.Tensor) -> bool:
     """A CUDA graph is recording the work on this tensor's device, so no value can be read."""
     return tensor.is_cuda and torch.cuda.is_current_stream_capturing()
+
+
+def require(holds: torch.Tensor, message: str) -> None:
+    """Raises unless all of `holds` is true. Where the host cannot look, the device does, as for a bad index."""
+    if not torch.compiler.is_compiling():
+        holds = torch.func.debug_unwrap(holds)  # `vmap` cannot assert, so look at its whole batch
+    elif torch._C._are_functorch_transforms_active():
+        return
+    if holds.is_cpu and not is_traced() and not holds.all():
+        raise ValueError(message)
+    torch._assert_async(holds.all(), message)
+
+
+def within_range(name: str, indices: torch.Tensor, size: int) -> torch.Tensor:
+    """For indices that cannot be read. `torch.jit.trace` and ONNX drop assertions, and would count -1 from the end.
+    So a bad index also becomes `size`, which no gather accepts."""
+    inside = (indices >= 0) & (indices < size)
+    require(inside, f"{name} holds an index that is negative or too large")
+    return indices.where(inside, size)

@@ -112,6 +112,8 @@ def sort_by_cell(points: torch.Tensor, radius: float) -> tuple[torch.Tensor, tor
 
 
 def check_query(points: torch.Tensor, queries: torch.Tensor, radius: float, max_points: int) -> None:
+    if torch.jit.is_tracing():
+        raise RuntimeError("torch.jit.trace cannot record a Warp kernel: use the full layer, which is a custom op")
     for name, given in (("points", points), ("queries", queries)):
         if not isinstance(given, torch.Tensor) or given.dtype != torch.float32 or given.shape[1:] != (3,):
             got = (given.dtype, given.shape) if isinstance(given, torch.Tensor) else type(given)

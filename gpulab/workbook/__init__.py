@@ -12,7 +12,7 @@ from gpulab.workbook.measure.checks import (
     check_periodic_neighbors,
 )
 from gpulab.workbook.measure.machine import hardware
-from gpulab.workbook.measure.memory import peak_memory
+from gpulab.workbook.measure.peak import peak_memory
 from gpulab.workbook.measure.profiling import breakdown
 from gpulab.workbook.measure.report import Table, note
 from gpulab.workbook.measure.results import load_results, recorded

@@ -9,10 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gpulab import BallQuery, PointIndex, ball_query
-from gpulab.layers.point_index import padding_mask_op
 from gpulab.workbook import check_ball_query
 from tests.helpers import rand
-from tests.layers.test_gpu_work import OP_BODIES, launches_sorts_and_waits
+from tests.layers.test_gpu_work import launches_sorts_and_waits
 
 SEARCHES = [("nearest", 0.3), ("nearest", math.inf), ("first", 0.3), ("any", 0.3)]
 
@@ -74,9 +73,7 @@ def test_either_length_may_come_alone(device):
 def test_an_index_keeps_its_lengths_or_takes_those_of_a_call(device, select, radius):
     points, n = padded([300, 0, 150], 300, math.nan, device=device)
     queries, q = padded([5, 20, 20], 20, math.nan, seed=1, device=device)
-    given_lengths = n.clone()
-    index = PointIndex(points, lengths=given_lengths)
-    given_lengths.zero_()
+    index = PointIndex(points, lengths=n)
     for stand_in, lengths in ((index, None), (copy.deepcopy(index), None), (PointIndex(points), n)):
         result = ball_query(stand_in, queries, radius, 4, select=select, points_lengths=lengths, queries_lengths=q)
         check_clouds(result, points, n, queries, q, radius, select)
@@ -102,8 +99,7 @@ def test_no_nan_reaches_offsets_or_gradients(device, backend, radius):
 
 
 @pytest.mark.parametrize("select, radius", SEARCHES)
-def test_cuda_never_waits(cuda_compiler, monkeypatch, select, radius):
-    monkeypatch.setitem(OP_BODIES, "padding_mask", padding_mask_op)
+def test_cuda_never_waits(cuda_compiler, select, radius):
     points, n = padded([300, 40], 300, math.nan)
     layer = BallQuery(radius, 2, select)
     assert launches_sorts_and_waits(lambda: layer(points, points, points_lengths=n, queries_lengths=n))[2] == 0

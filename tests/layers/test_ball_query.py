@@ -216,7 +216,7 @@ P, B = torch.zeros(4, 3), torch.zeros(4, dtype=torch.int64)
         ({"radius": "1"}, "radius.*str"),
         ({"max_points": 0}, "max_points.*0"),
         ({"max_points": 2.0}, "max_points.*float"),
-        ({"queries": torch.zeros(10**5, 3), "max_points": 10**8}, "80,000.0 GB, over the limit"),
+        ({"queries": torch.zeros(10**5, 3), "max_points": 10**8}, "80,000.00 GB, over the limit"),
         ({"select": "last"}, "select.*last"),
         ({"points_batch": B}, "only points_batch"),
         ({"points_batch": B[:3], "queries_batch": B}, r"points_batch.*\(3,\)"),
@@ -237,13 +237,13 @@ def test_bad_input_is_named(change, message):
 
 def test_pairs_past_32_bits_are_refused_with_their_size(device):
     points = rand(300_000, 3, device=device)
-    with pytest.raises(ValueError, match=r"radius=1000 gives about 9e\+10 pairs .* over the limit of"):
+    with pytest.raises(ValueError, match=r"radius=1000 gives about 9e\+10 pairs, over the limit of"):
         ball_pairs(points, points, 1000)
 
 
 def test_the_ops_pass_opcheck(device):
     points, batch = rand(300, 3, device=device), torch.arange(300, device=device) % 2
-    torch.library.opcheck(ball_query_op, (points, batch, points[:50], batch[:50], 0.2, 4, "nearest"))
+    torch.library.opcheck(ball_query_op, (points, batch, None, points[:50], batch[:50], None, 0.2, 4, "nearest"))
     torch.library.opcheck(ball_pairs_op, (points, None, points[:50], None, 0.2))
 
 

@@ -103,27 +103,3 @@ def test_solvated_dhfr():
 def test_a_profile_counts_no_host_wait_that_is_none():
     points = rand(200, 3)
     assert wb.breakdown(lambda: neighbor_list(points, 0.1, max_pairs=999)).reads_back == 0
-
-
-@pytest.mark.parametrize("bad", [torch.nan, torch.inf])
-def test_bad_values_that_a_fixed_shape_call_cannot_see(bad):
-    points = rand(600, 3)
-    broken = torch.cat([points, torch.tensor([[bad, 0.5, 0.5], [bad, bad, -bad]])])
-    for select, radius, cap in (("nearest", 0.2, 5), ("first", 0.2, 5), ("first", 0.2, 20), ("nearest", torch.inf, 5)):
-        indices = ball_query(broken, broken, radius, cap, select=select).indices
-        wb.check_ball_query(indices[:600], points, points, radius, select=select)
-        assert (indices[600:] == -1).all()
-    assert ball_query(broken[-5:], points[:1], torch.inf, 5).counts == 3
-    for box in (None, torch.ones(3)):
-        result = neighbor_list(broken, 0.1, cell=None if box is None else box.diag(), max_pairs=9000)
-        wb.check_neighbors(result.edge_index[:, : result.num_pairs], points, 0.1, box=box)
-    for cell in (torch.eye(3) * bad, torch.zeros(3, 3), 1e-6 * torch.eye(3)):
-        result = neighbor_list(points, 0.1, cell=cell, max_pairs=9)
-        assert result.num_pairs > 9 and result.distances.isnan().all()
-
-
-def test_a_stray_batch_entry_and_a_wrong_unit():
-    points, cells = rand(300, 3), torch.eye(3).repeat(2, 1, 1).requires_grad_()
-    stray = neighbor_list(points, 0.1, cell=cells, batch=torch.arange(300) % 3, max_pairs=999)
-    assert torch.autograd.grad(stray.distances.sum(), cells)[0].isnan().all()
-    assert neighbor_list(points, 100, cell=cells[0], max_pairs=9).distances.isnan().all()

@@ -121,7 +121,8 @@ def test_a_step_within_the_skin_sorts_nothing_and_waits_once():
 def test_an_index_builds_nothing_twice(select):
     search = partial(ball_query, PointIndex(POINTS), POINTS[:99], 0.05, 4, select=select)
     search()
-    assert launches_sorts_and_waits(search)[0] <= 2  # to sort the queries, and to search
+    launches, _, waits = launches_sorts_and_waits(search)
+    assert launches <= 2 and waits == 0  # one launch sorts the queries, and one searches
 
 
 def test_padded_slots_spread_their_gradients_over_the_rows():

@@ -161,6 +161,48 @@ def test_harder_uses_of_autograd(make, run):
     check_layer(make(16), rand(5, 16), RUNS[run], tolerance=1e-4)
 
 
+def by_definition(layer, x):
+    axes = tuple(range(-len(layer.normalized_shape), 0))
+    y = (x - x.mean(axes, keepdim=True)) / (x.var(axes, correction=0, keepdim=True) + layer.eps).sqrt()
+    return y * (1 if layer.weight is None else layer.weight) + (0 if layer.bias is None else layer.bias)
+
+
+def fourth_order(function, x, parameters):
+    """Three derivatives by the input, and then one by everything, as a physics-informed loss may take."""
+    y, results = function(x).sin(), []
+    for order in range(3):
+        (y,) = torch.autograd.grad((y * rand(*x.shape, seed=order).to(y)).sum(), x, create_graph=True)
+        results.append(y)
+    return *results, *torch.autograd.grad(y.square().sum(), [x, *parameters])
+
+
+def check_higher_orders(layer, x, tolerance):
+    reference, x64 = in_float64(layer, x)
+    expected = fourth_order(lambda x: by_definition(reference, x), x64, reference.parameters())
+    for found, right in zip(fourth_order(layer, x.requires_grad_(), layer.parameters()), expected, strict=True):
+        check_close(found, right, tolerance)
+
+
+@pytest.mark.parametrize("rows, shape", [((5,), (16,)), ((2, 3), (3, 5)), ((), (6,))])
+def test_third_and_fourth_derivatives(make, rows, shape):
+    layer = make(shape)
+    check_higher_orders(layer, rand(*rows, *shape, device=layer.weight.device), 1e-4)
+
+
+@pytest.mark.parametrize("options", [{}, {"bias": False}, {"elementwise_affine": False}], ids=str)
+def test_higher_derivatives_in_float64_and_without_parameters(device, options):
+    layer = randomized(LayerNorm(7, device=device, dtype=torch.float64, **options))
+    check_higher_orders(layer, rand(4, 7, dtype=torch.float64, device=device), 1e-12)
+
+
+def test_a_third_derivative_that_torch_gets_wrong():
+    x = torch.tensor([1.0, 2.0, 4.0], requires_grad=True)
+    y = LayerNorm(3)(x)
+    for _ in range(3):
+        (y,) = torch.autograd.grad(y[0], x, create_graph=True)
+    assert y[0].item() == pytest.approx(0.18233, abs=1e-5)  # torch 2.13 gives 0.24544
+
+
 def test_checkpointing_frees_the_input(make):
     layer, inputs = make(16), []
 
@@ -298,6 +340,12 @@ def test_checkpoints_load_strictly_from_the_engine_and_from_and_into_torch(engin
         nested(ours).load_state_dict(state, strict=True)
         assert torch.equal(ours.weight, theirs.weight.cpu()) and list(state) == keys
     nn.LayerNorm(16).load_state_dict(ours.state_dict(), strict=True)
+
+
+def test_weights_that_the_engine_may_have_centered_on_zero_are_refused(engine):
+    theirs = sys.modules["transformer_engine.pytorch"].LayerNorm(16, device=engine, zero_centered_gamma=True)
+    with pytest.raises(RuntimeError, match="any_name.weight comes from Transformer Engine.*zero_centered_gamma"):
+        nested(LayerNorm(16)).load_state_dict(nested(theirs).state_dict())
 
 
 def test_the_engine_loads_our_checkpoint_once_it_has_its_own_extra_state(engine):

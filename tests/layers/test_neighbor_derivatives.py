@@ -100,7 +100,7 @@ def test_the_row_of_an_open_axis_reaches_no_derivative(device, name):
 
 @pytest.mark.parametrize("name", ["grad", "jacfwd", "checkpoint"])
 def test_an_overflow_spoils_every_derivative(device, name):
-    forces, stress = TRANSFORMS[name](with_layer(device, max_pairs=3, pad_index=0))(POSITIONS, CELLS)
+    forces, stress = TRANSFORMS[name](with_layer(device, max_pairs=3, pad_index=0, on_overflow="nan"))(POSITIONS, CELLS)
     assert forces.isnan().all() and stress[PBC].isnan().all()
 
 
@@ -139,3 +139,28 @@ def test_forces_by_grad_can_be_traced(trace):
     forces = grad(with_layer("cpu", max_pairs=90, skin=0.3), BOTH)
     traced = trace(lambda positions, cell: forces(positions, cell))
     torch.testing.assert_close(traced(POSITIONS, CELLS), grad(brute_force, BOTH)(POSITIONS, CELLS))
+
+
+class Energy(torch.nn.Module):
+    def __init__(self, **options):
+        super().__init__()
+        self.energy = with_layer("cpu", **options)
+
+    def forward(self, positions, cell):
+        return self.energy(positions, cell)
+
+
+SAVED = {
+    "trace": torch.jit.trace,
+    "export": lambda model, inputs: torch.export.export(model, inputs).module(),
+    "make_fx": lambda model, inputs: make_fx(model)(*inputs),
+}
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:.*torch.jit:DeprecationWarning")
+@pytest.mark.parametrize("options", [{}, {"max_pairs": 90}], ids=str)
+@pytest.mark.parametrize("save", SAVED)
+def test_a_saved_search_has_every_derivative(save, options):
+    saved = SAVED[save](Energy(**options), (POSITIONS + 1, CELLS))
+    for transform in (by_autograd, *(TRANSFORMS[name] for name in ("forward mode", "jacfwd", "grad", "hessian"))):
+        torch.testing.assert_close(*(transform(f)(POSITIONS, CELLS) for f in (saved, brute_force)))

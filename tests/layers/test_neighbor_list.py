@@ -210,7 +210,7 @@ def test_fixed_shapes(every_build, size, skin):
     assert not padded.vectors[count:].any() and not padded.shifts[count:].any()
     if size:
         assert rows(NeighborList(0.3, skin=skin, max_pairs=count)(positions)) == rows(exact)
-        cut = NeighborList(0.3, skin=skin, max_pairs=count - 1)(positions)
+        cut = NeighborList(0.3, skin=skin, max_pairs=count - 1, on_overflow="nan")(positions)
         assert cut.num_pairs == count and cut.distances.isnan().all()
         assert torch.autograd.grad(cut.distances.sum(), positions)[0].isnan().all()
 
@@ -292,6 +292,7 @@ P, C, B = rand(4, 3), torch.eye(3), torch.tensor([0, 0, 1, 1])
         ({"loop": "yes"}, "loop.*str"),
         ({"max_pairs": 9, "pad_index": -2}, "pad_index.*-2"),
         ({"max_pairs": 9, "pad_index": 0.0}, "pad_index.*float"),
+        ({"max_pairs": 9, "on_overflow": "ignore"}, "on_overflow.*'ignore'"),
         ({"max_pairs": -1}, "max_pairs.*-1"),
     ],
 )

@@ -53,7 +53,7 @@ def test_padding_names_an_index_and_has_no_gradient(every_build, size, pad_index
     unused = (result.vectors[count:].sum() + result.distances[count:].sum()) * torch.nan
     assert not torch.autograd.grad(unused, positions)[0].any()
 
-    cut = neighbor_list(positions, 0.2, max_pairs=count - 1, **options)
+    cut = neighbor_list(positions, 0.2, max_pairs=count - 1, on_overflow="nan", **options)
     assert cut.num_pairs == count and (cut.edge_index == pad_index).all()
     assert cut.distances.isnan().all() and cut.vectors.isnan().all()
     assert torch.autograd.grad(cut.distances.sum(), positions)[0].isnan().all()

@@ -121,7 +121,11 @@ def test_gradients_through_a_checkpointed_rollout(device, mode):
 
 @pytest.mark.parametrize("max_pairs", [None, 9, 4000])
 def test_a_compiled_call_has_the_same_order(max_pairs):
-    layer, positions, cell = NeighborList(1.2, skin=0.3, max_pairs=max_pairs), rand(9, 3), torch.eye(3)
+    layer, positions, cell = (
+        NeighborList(1.2, skin=0.3, max_pairs=max_pairs, on_overflow="nan"),
+        rand(9, 3),
+        torch.eye(3),
+    )
     assert_same(torch.compile(layer, backend="eager", fullgraph=True)(positions, cell), layer(positions, cell))
 
 

@@ -62,7 +62,7 @@ def test_silu_and_mean_follow_the_definition(backend, device, graph, low_memory)
         graph, device, backend=backend, low_memory=low_memory, activation="silu", aggregation="mean"
     )
     reference = problem(graph, device, norm=nn.LayerNorm)[0]
-    model.load_state_dict(reference.state_dict())
+    model.load_state_dict(dict(reference.state_dict()))
     for mlp in reference.modules():
         if isinstance(mlp, nn.Sequential):
             mlp[1] = mlp[3] = nn.SiLU()
@@ -170,3 +170,35 @@ def test_a_gpu_takes_the_edges_in_one_piece_unless_memory_is_short(cuda, low_mem
     with torch.no_grad():
         model(rand(9, 1, device=cuda), rand(140_000, 1, device=cuda), (9 * rand(2, 140_000, device=cuda)).long())
     assert len(rows) == pieces and sum(rows) == 140_000
+
+
+@pytest.mark.parametrize("low_memory", [False, True])
+def test_a_norm_that_mixes_rows_gets_all_the_edges_at_once(device, monkeypatch, low_memory):
+    monkeypatch.setattr(message_passing, "PIECE_VALUES", dict.fromkeys(message_passing.PIECE_VALUES, 8 * 16))
+    model, *inputs = problem("random", device, norm=nn.BatchNorm1d, low_memory=low_memory)
+    torch.testing.assert_close(model(*inputs), by_definition(model, *inputs))
+
+
+def through_vmap(model, example):
+    return lambda nodes, edges, edge_index: torch.vmap(model, (None, None, 0))(nodes, edges, edge_index[None])[0]
+
+
+UNREAD = {
+    "compile": lambda model, example: torch.compile(model, fullgraph=True, backend="aot_eager"),
+    "export": lambda model, example: torch.export.export(model, example).module(),
+    "trace": torch.jit.trace,
+    "vmap": through_vmap,
+}
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:.*torch.jit:DeprecationWarning")
+@pytest.mark.parametrize("way", UNREAD)
+def test_a_bad_index_is_refused_where_the_edges_cannot_be_read(way):
+    model, *features, edge_index = problem("random", "cpu")
+    run = UNREAD[way](model, (*features, edge_index))
+    torch.testing.assert_close(run(*features, edge_index), by_definition(model, *features, edge_index))
+    for row, index in ((0, -1), (1, -1), (0, 20), (0, -(2**63))):
+        broken = edge_index.clone()
+        broken[row, 7] = index
+        with pytest.raises(RuntimeError, match="out of bounds" if way == "trace" else "edge_index holds an index"):
+            run(*features, broken)

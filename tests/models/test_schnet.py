@@ -1,4 +1,5 @@
 import copy
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -6,7 +7,7 @@ import torch
 from scipy.spatial import KDTree
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from gpulab import NeighborList
+from gpulab import NeighborList, neighbor_list
 from gpulab.models import SchNet, schnet
 from gpulab.workbook import check_close
 from tests.helpers import rand
@@ -35,10 +36,77 @@ def with_scipy(positions, cell, batch):
     )
 
 
-@pytest.mark.parametrize("options", [{"cutoff": 2.0}, {"cutoff": 3.0, "half": True}, {"cutoff": 3.0, "loop": True}])
-def test_a_list_that_does_not_fit_is_pointed_out(options):
-    with pytest.warns(UserWarning, match="need a list with a cutoff of at least 3.0, half=False and loop=False"):
-        SchNet(8, 1, 4, 3.0, NeighborList(**options))
+MISFITS = [{"cutoff": 2.0}, {"cutoff": 3.0, "half": True}, {"cutoff": 3.0, "loop": True}]
+WRAPPERS = {
+    "module": lambda options: NeighborList(**options),
+    "partial": lambda options: partial(neighbor_list, **options),
+    "function": lambda options: lambda positions, **system: neighbor_list(positions, **options, **system),
+}
+SYSTEMS = {
+    "three atoms": lambda: (torch.tensor([[0.0, 0, 0], [1, 0, 0], [2.5, 0, 0]]), {}),
+    "a crystal of one atom": lambda: (torch.zeros(1, 3), {"cell": 2.5 * torch.eye(3)}),
+    "two slabs": lambda: (
+        6 * rand(200, 3),
+        {"batch": torch.arange(200) % 2, "cell": 6 * torch.eye(3).repeat(2, 1, 1), "pbc": [[1, 1, 0], [0, 1, 1]]},
+    ),
+}
+
+
+@pytest.mark.parametrize("name", SYSTEMS)
+@pytest.mark.parametrize("wrapper", WRAPPERS)
+def test_a_list_that_does_not_fit_is_refused_and_one_that_does_is_not(wrapper, name):
+    model, (positions, system) = SchNet(8, 2, 4, 3.0), SYSTEMS[name]()
+    numbers = torch.ones(len(positions), dtype=torch.int64)
+    expected = model(numbers, positions, **system)
+    for options in ({"cutoff": 3.0}, {"cutoff": 4.0, "max_pairs": 30_000}):
+        model.neighbors = WRAPPERS[wrapper](options)
+        torch.testing.assert_close(model(numbers, positions, **system), expected)
+    for options in MISFITS:
+        model.neighbors = WRAPPERS[wrapper](options)
+        with pytest.raises(ValueError, match="every pair within cutoff=3.0, in both directions and without self loops"):
+            model(numbers, positions, **system)
+
+
+@pytest.mark.parametrize(
+    "wrap", [lambda model: torch.compile(model, fullgraph=True, backend="aot_eager"), torch.func.grad]
+)
+def test_a_function_is_checked_where_its_pairs_cannot_be_read(wrap):
+    def energy_with(**options):
+        model = SchNet(8, 1, 4, 3.0, WRAPPERS["function"]({"max_pairs": 9, **options}))
+        return wrap(lambda positions: model(torch.ones(3, dtype=torch.int64), positions).sum())(positions)
+
+    positions, _ = SYSTEMS["three atoms"]()
+    assert energy_with(cutoff=3.0).isfinite().all()
+    with pytest.raises(RuntimeError, match="some are missing"):
+        energy_with(cutoff=2.0)
+
+
+def test_a_misfit_is_refused_when_the_model_is_built_and_when_its_cutoff_grows():
+    for options in MISFITS:
+        with pytest.raises(ValueError, match="every pair within cutoff=3.0"):
+            SchNet(8, 1, 4, 3.0, NeighborList(**options))
+    model = SchNet(8, 1, 4, 3.0)
+    model.cutoff = 4.0
+    with pytest.raises(ValueError, match=r"Set neighbors to NeighborList\(4.0\)"):
+        model(torch.ones(3, dtype=torch.int64), rand(3, 3))
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:.*torch.jit:DeprecationWarning")
+@pytest.mark.parametrize("example", [9, 0])
+@pytest.mark.parametrize("periodic", [None, "cells", "flags"])
+def test_a_trace_takes_any_number_of_systems(periodic, example):
+    def inputs(atoms, systems):
+        cell, pbc = 4 * torch.eye(3), torch.ones(systems, 3, dtype=torch.bool)
+        rest = {None: (), "cells": (cell.repeat(systems, 1, 1),), "flags": (cell, pbc)}[periodic]
+        return torch.ones(atoms, dtype=torch.int64), 3 * rand(atoms, 3), torch.arange(atoms) % systems, *rest
+
+    model = SchNet(8, 2, 4, 3.0)
+    traced = torch.jit.trace(model, inputs(example, 3))
+    for systems in (1, 5):
+        numbers, positions, _, *rest = given = inputs(20, systems)
+        cell = 4 * torch.eye(3) if rest else None
+        alone = [model(numbers[b::systems], positions[b::systems], cell=cell) for b in range(systems)]
+        torch.testing.assert_close(traced(*given), torch.cat(alone))
 
 
 def test_slips_in_a_call_are_named():
@@ -47,11 +115,10 @@ def test_slips_in_a_call_are_named():
         model(numbers, positions.numpy())
     with pytest.raises(ValueError, match="batch names system 3, but batch_size is 2"):
         model(numbers, positions, torch.arange(4), batch_size=2)
-    with pytest.warns(UserWarning, match="batch_size=2 came without batch"):
+    with pytest.raises(ValueError, match="batch_size=2 needs batch"):
         model(numbers, positions, batch_size=2)
 
 
-@pytest.mark.filterwarnings("ignore:SchNet's energies need")
 def test_every_exact_search_gives_the_same_physics(system):
     model, *atoms = system
     results = []
@@ -65,10 +132,8 @@ def test_every_exact_search_gives_the_same_physics(system):
         results.append(energy_and_forces(model, *atoms))
         torch.testing.assert_close(results[-1], results[0])
     assert results[0][1].abs().max() > 1e-4
-    model.neighbors = NeighborList(3.0, max_pairs=10)
+    model.neighbors = NeighborList(3.0, max_pairs=10, on_overflow="nan")
     assert model(*atoms, batch=torch.arange(40, device=atoms[0].device) % 2).isnan().all()
-    shorter = [model(*atoms) for model.neighbors in (NeighborList(2.0), NeighborList(2.0, max_pairs=900))]
-    torch.testing.assert_close(*shorter)
 
 
 def test_rotation_translation_and_relabelling(system):
@@ -109,20 +174,14 @@ def test_an_unknown_element_is_named():
 
 
 @pytest.mark.parametrize("pad_index", [0, 17, 39, 40, 1000])
-@pytest.mark.parametrize("cutoff", [2.0, 3.0])
-@pytest.mark.filterwarnings("ignore:SchNet's energies need")
-def test_padding_has_no_effect_whatever_it_names(system, cutoff, pad_index):
+@pytest.mark.parametrize("wrapper", ["module", "function"])
+def test_padding_has_no_effect_whatever_it_names(system, wrapper, pad_index):
     model, *atoms = system
-
-    def within_cutoff(positions, cell, batch):
-        pairs = with_scipy(positions, cell, batch)
-        close = pairs.distances < cutoff
-        return SimpleNamespace(edge_index=pairs.edge_index[:, close], distances=pairs.distances[close])
-
-    padded = NeighborList(cutoff, max_pairs=900, pad_index=pad_index)
-    torch.testing.assert_close(*[energy_and_forces(model, *atoms) for model.neighbors in (within_cutoff, padded)])
+    options = {"cutoff": 3.0, "pad_index": pad_index, "on_overflow": "nan"}
+    padded = WRAPPERS[wrapper](options | {"max_pairs": 900})
+    torch.testing.assert_close(*[energy_and_forces(model, *atoms) for model.neighbors in (with_scipy, padded)])
     assert model(atoms[0][:0], atoms[1][:0]).tolist() == [0]
-    model.neighbors = NeighborList(cutoff, max_pairs=10, pad_index=pad_index)
+    model.neighbors = WRAPPERS[wrapper](options | {"max_pairs": 10})
     assert all(result.isnan().all() for result in energy_and_forces(model, *atoms))
 
 

@@ -55,6 +55,12 @@ def run_as_a_gpu_would(op, name, args, options):
     if name in PRODUCTS and all(tensor.dtype == args[0].dtype in HALVES for tensor in args):
         wide = op(*(tensor.float() for tensor in args), **options)  # as tensor cores sum, and far quicker on a CPU
         return args[0].copy_(wide) if name.endswith("_") else wide.to(args[0].dtype)
+    if name == "native_layer_norm_backward" and args[0].dtype in HALVES:  # CUDA's kernel sums in float32
+        wide = op(*(value.float() if torch.is_tensor(value) else value for value in args), **options)
+        return tuple(None if grad is None else grad.to(args[0].dtype) for grad in wide)
+    if name == "native_layer_norm" and args[0].dtype in HALVES:  # and keeps its statistics in float32
+        y, *statistics = op(*(value.float() if torch.is_tensor(value) else value for value in args), **options)
+        return y.to(args[0].dtype), *statistics
     return op(*args, **options)
 
 

@@ -104,8 +104,8 @@ def test_clamped_indices_would_give_nan_forces_and_a_wrong_stress(model):
 
 @pytest.mark.parametrize(
     "system, max_pairs, message",
-    [(bulk("Si"), 10, "too many pairs"), (bulk("Fe"), None, "elements"), (fcc111("Cu", (1, 1, 2)), None, "volume")],
+    [(bulk("Si"), 10, "pairs do not fit"), (bulk("Fe"), None, "elements"), (fcc111("Cu", (1, 1, 2)), None, "volume")],
 )
 def test_refusals(model, system, max_pairs, message):
-    with pytest.raises(RuntimeError, match=message):
+    with pytest.raises((ValueError, RuntimeError), match=message):
         recipe("MACE").MaceWithSearch(model, max_pairs)(*as_tensors([system]))

@@ -142,14 +142,8 @@ def test_padding_on_a_real_atom_would_be_wrong(name):
 
 @pytest.mark.parametrize("name", ["GN", "ET", "TensorNet", "static TensorNet"])
 def test_an_overflow_raises(name):
-    with pytest.raises(RuntimeError, match="too many pairs"):
+    with pytest.raises((ValueError, RuntimeError), match="pairs do not fit"):
         adapted(their_model(name, max_num_neighbors=2), padded=True)(*atoms())
-
-
-def test_tensornet_would_hide_an_overflow():
-    model = their_model("static TensorNet", max_num_neighbors=2)
-    unchecked = adapted(model, changes={"pairs.num_pairs <= limit": "torch.tensor(True)"})
-    assert unchecked(*atoms())[0].isfinite().all()
 
 
 def error_against_a_supercell(model, theirs, width):

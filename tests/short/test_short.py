@@ -167,3 +167,9 @@ def test_the_ball_query_enforces_its_limits(change, message):
 def test_the_neighbor_list_enforces_its_limits(change, message):
     with pytest.raises((ValueError, TypeError), match=message):
         neighbor_list(**{"positions": P, "cutoff": 1, **change})
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:.*torch.jit:DeprecationWarning")
+def test_a_trace_that_would_lack_the_kernels_is_refused():
+    with pytest.raises(RuntimeError, match="cannot record a Warp kernel"):
+        torch.jit.trace(lambda x: ball_query(x, x, 0.5, 4), rand(9, 3))

@@ -1,7 +1,6 @@
 """`run_kernel`, and a beginner's mistakes in the first exercise, made in a real notebook."""
 
 import re
-import warnings
 from typing import Any
 
 import nbclient
@@ -48,13 +47,13 @@ def test_a_wrong_argument_is_named(args, message):
         wb.run_kernel(scaled_x, 4, *args)
 
 
-def test_a_dropped_gradient_is_told_unless_autograd_is_off():
-    points = P.clone().requires_grad_()
-    with pytest.warns(UserWarning, match="`points` requires grad") as caught:
-        wb.run_kernel(scaled_x, 4, points, 2, OUT)
-    assert caught[0].filename == __file__ and points.grad is None
-    with warnings.catch_warnings(action="error"), torch.no_grad():
-        wb.run_kernel(scaled_x, 4, points, 2, OUT)
+def test_a_gradient_that_would_be_dropped_is_refused_unless_autograd_is_off():
+    points, out = P.clone().requires_grad_(), torch.zeros_like(OUT)
+    with pytest.raises(ValueError, match="`points` requires grad"):
+        wb.run_kernel(scaled_x, 4, points, 2, out)
+    with torch.no_grad():
+        wb.run_kernel(scaled_x, 4, points, 2, out)
+    assert torch.equal(out, 2 * P[:, 0])
 
 
 @wp.kernel
@@ -81,18 +80,17 @@ def fill_grid(grid: wp.array2d[Any]):
     grid[row, column] = grid.dtype(1)
 
 
-@pytest.mark.filterwarnings("error::UserWarning")
-def test_a_doubtful_launch_is_told_and_a_right_one_is_not():
+def test_a_doubtful_launch_is_refused_and_a_right_one_is_not():
     values, sums = torch.zeros(3, 100), torch.zeros(3)
     wb.run_kernel(fill_grid, values.shape, values)
     wb.run_kernel(sum_rows, (3, 64), values, sums, block_dim=64)
     assert sums.tolist() == [100, 100, 100]
     for block_dim in (None, 64):
-        with pytest.raises(UserWarning, match="whole blocks"):
+        with pytest.raises(ValueError, match="whole blocks"):
             wb.run_kernel(sum_rows, 3, values, sums, block_dim=block_dim)
-    with pytest.raises(UserWarning, match="2-D index.*threads is 1-D"):
+    with pytest.raises(ValueError, match="2-D index.*threads is 1-D"):
         wb.run_kernel(fill_grid, 3, values)
-    with pytest.raises(UserWarning, match="1-D index.*threads is 2-D"):
+    with pytest.raises(ValueError, match="1-D index.*threads is 2-D"):
         wb.run_kernel(scaled_x, P.shape, P, 2, OUT)
 
 

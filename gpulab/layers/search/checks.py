@@ -59,6 +59,15 @@ def check_values(name: str, coordinates: torch.Tensor, batch_name: str, batch: t
         raise ValueError(f"{batch_name} must not be negative, got {lowest}")
 
 
+def assert_values(name: str, coordinates: torch.Tensor, batch_name: str, batch: torch.Tensor | None) -> None:
+    """The same checks for a call that must not wait. The device makes them, as it does for an index out of range."""
+    if len(coordinates):
+        largest = torch.linalg.vector_norm(coordinates, torch.inf)  # one kernel, where `isfinite().all()` takes five
+        torch._assert_async(largest < torch.inf, f"{name} must be finite")
+        if batch is not None:
+            torch._assert_async(batch.min() >= 0, f"{batch_name} must not be negative")
+
+
 def holds_real_values(*values: Any) -> bool:
     """Whether the memory of those that are tensors holds their values, in a call that nothing traces or transforms."""
     if torch.compiler.is_compiling() or torch.jit.is_tracing():

@@ -4,13 +4,11 @@ The budget is how many pairs may still be found. Once it is below zero, threads 
 could never fit is refused quickly. Bad input spends the budget too, so that one host wait reports everything.
 """
 
-import functools
-import os
-
 import torch
 import warp as wp
 
 from gpulab.layers.search.checks import MAX_ROWS
+from gpulab.layers.search.memory import ResultTooLargeError, device_memory, fits, too_large
 from gpulab.layers.search.packs import load
 
 LONG_ROW = 256  # only longer rows are charged to the budget, which keeps ordinary searches off its atomic
@@ -38,16 +36,8 @@ def pairs_of(tally: wp.array[wp.int64], row: int) -> tuple[int, int]:
     return int(tally[row - 1]) if row > 0 else 0, int(tally[row])
 
 
-@functools.cache
-def memory_limit(device: torch.device) -> int:
-    """Bytes that one result may take: half of the device's memory."""
-    if device.type == "cuda":
-        return torch.cuda.get_device_properties(device).total_memory // 2
-    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // 2 if hasattr(os, "sysconf") else 2**33
-
-
-def pair_limit(bytes_each: int, device: torch.device) -> int:
-    return min(MAX_ROWS, memory_limit(device) // bytes_each)
+def pair_budget(bytes_each: int, device: torch.device) -> int:
+    return min(MAX_ROWS, device_memory(device) // 2 // bytes_each)
 
 
 def new_tally(rows: int, budget: int, device: torch.device) -> torch.Tensor:
@@ -56,10 +46,10 @@ def new_tally(rows: int, budget: int, device: torch.device) -> torch.Tensor:
     return tally
 
 
-def read_total(tally: torch.Tensor, limit: int) -> int | None:
-    """The one host wait. Returns None if the search gave up, or its total is over the limit."""
+def read_total(tally: torch.Tensor, bytes_each: int) -> int | None:
+    """The one host wait. Returns None if the search gave up, or its pairs would not fit."""
     total, budget = tally[-2:].tolist()
-    return total if budget >= 0 and total <= limit else None
+    return total if budget >= 0 and total <= MAX_ROWS and fits(total * bytes_each, tally.device) else None
 
 
 def mean_count(tally: torch.Tensor) -> float:
@@ -68,8 +58,8 @@ def mean_count(tally: torch.Tensor) -> float:
     return float(counts[counts >= 0].double().mean())
 
 
-def too_many_pairs(cause: str, about: float, bytes_each: int, device: torch.device) -> ValueError:
-    return ValueError(
-        f"{cause} gives about {about:.3g} pairs ({about * bytes_each / 1e9:,.1f} GB), over the limit of "
-        f"{pair_limit(bytes_each, device):,} pairs (half of the device's memory, and under 2**31). Check its unit."
-    )
+def too_many_pairs(name: str, length: float, about: float, bytes_each: int, device: torch.device) -> ValueError:
+    cause = f"Is {name} in the right unit? {name}={length:g} gives about {about:.3g} pairs"
+    if about > MAX_ROWS:
+        return ResultTooLargeError(f"{cause}, over the limit of {MAX_ROWS:,}")
+    return too_large(f"{cause}, which", about * bytes_each, device)

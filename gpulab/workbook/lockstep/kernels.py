@@ -7,7 +7,6 @@ import itertools
 import math
 import re
 import reprlib
-import warnings
 import weakref
 from collections.abc import Sequence
 from numbers import Integral
@@ -93,10 +92,9 @@ def as_warp_array(tensor: torch.Tensor, declared: Any, name: str) -> Any:
     if array.ndim != declared.ndim:
         raise ValueError(f"{name} is declared as {declared!r}, got a tensor of shape {tuple(tensor.shape)}")
     if tensor.requires_grad and torch.is_grad_enabled():
-        warnings.warn(
-            f"{name} requires grad, but autograd cannot see into a kernel, so no gradient will reach it from here. "
-            "Pass tensor.detach(), or call the kernel inside a torch.autograd.Function.",
-            stacklevel=4,
+        raise ValueError(
+            f"{name} requires grad, but autograd cannot see into a kernel, so no gradient would reach it from here. "
+            "Pass tensor.detach(), or call the kernel inside a torch.autograd.Function."
         )
     return array
 
@@ -108,17 +106,18 @@ def shape_of(threads: int | Sequence[int]) -> tuple[int, ...]:
     return shape
 
 
-def doubt_about(kernel: Any, shape: tuple[int, ...], block_dim: int | None) -> str | None:
-    """Warp runs these launches without complaint, and they are seldom what was meant."""
+def check_shape(kernel: Any, shape: tuple[int, ...], block_dim: int | None) -> None:
+    """Warp runs these launches without complaint, and does part of their work twice, or not at all."""
     indices = kernel.adj.kernel_dim
     if re.search(r"\btile_(load|store)\(", kernel.adj.source) and (not block_dim or math.prod(shape) % block_dim):
-        return (
+        raise ValueError(
             f"{kernel.key} loads or stores tiles, which takes whole blocks of threads. "
             "For one block to each tile, pass threads=(tiles, 64) and block_dim=64."
         )
     if len(shape) != indices and shape[indices:] != (block_dim,):
-        return f"{kernel.key} takes a {indices}-D index from wp.tid(), but threads is {len(shape)}-D: {shape}."
-    return None
+        raise ValueError(
+            f"{kernel.key} takes a {indices}-D index from wp.tid(), but threads is {len(shape)}-D: {shape}"
+        )
 
 
 def launch_on_tensors(kernel: Any, threads: int | Sequence[int], args: Sequence[Any], block_dim: int | None) -> None:
@@ -147,8 +146,7 @@ def launch_on_tensors(kernel: Any, threads: int | Sequence[int], args: Sequence[
     if "twin" not in built:
         built["twin"] = on_its_own(kernel)
         kernel.adj.get_references()  # which also reads how many indices it takes from wp.tid()
-    if doubt := doubt_about(kernel, shape, block_dim):
-        warnings.warn(doubt, stacklevel=3)
+    check_shape(kernel, shape, block_dim)
     run = functools.partial(wp.launch, built["twin"], shape, inputs, device=str(device), block_dim=block_dim)
     # Left to itself, Warp gives the CPU blocks of one thread, and a tile kernel another result.
     with mock.patch.object(wp.config, "enable_cpu_blocks", True) if block_dim else contextlib.nullcontext():

@@ -7,13 +7,13 @@ import os
 import re
 import sys
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from unittest import mock
 
 import numpy as np
 import psutil
 import torch
 
+from gpulab.layers.search.memory import container_limits
 from gpulab.workbook.measure.machine import Device
 from gpulab.workbook.measure.peak import peak_memory
 
@@ -27,17 +27,12 @@ REFUSALS = (
     r"could not allocate memory|failed to allocate memory$",  # vesin
     r"std::bad_alloc|Cannot allocate memory",  # C++ and C
     r"^can't start new thread$",  # no room for its stack
-    r"over the limit of .*\bmemory",  # our searches
 )
 
 
 def available_memory() -> int:
-    available = psutil.virtual_memory().available
-    with contextlib.suppress(OSError, ValueError):  # a container's limit, if there is one
-        available = min(
-            available, int(Path("/sys/fs/cgroup/memory.max").read_text()) - psutil.Process().memory_info().rss
-        )
-    return int(available)
+    in_use = psutil.Process().memory_info().rss
+    return min([psutil.virtual_memory().available, *(limit - in_use for limit in container_limits())])
 
 
 @contextlib.contextmanager

@@ -20,6 +20,7 @@ WAITS, COPIES, PYTHON, REST = "host waits", "copies", "Python and other librarie
 WAITING = r"cu(da)?(Stream|Device|Event|Ctx)Synchronize|aten::(item|_local_scalar_dense)$"
 COPYING = r"aten::(copy_|to|_to_copy|clone|contiguous|reshape|flatten)$"
 # Ops whose answer the host must read. On a GPU, each call drains the queue.
+ASSERTION = "aten::_assert_async"  # it reads its value only on a CPU
 READS_BACK = ("aten::_local_scalar_dense", "aten::nonzero", "aten::equal", "aten::_unique2", "aten::masked_select")
 
 
@@ -200,7 +201,7 @@ def profile_once(
     return Breakdown(
         ranked(host),
         ranked(gpu),
-        sum(event.name in READS_BACK for event in events),
+        sum(event.name in READS_BACK and ASSERTION not in names_around(event) for event in events),
         hardware(device),
         tuple(groups or ()),
     )

@@ -1,0 +1,67 @@
+"""LayerNorm's derivatives beyond the first, written out in torch's basic ops, which are right in every order.
+
+Torch's own rules take the mean and the variance for constants at some point. That spoils a third derivative in
+reverse mode, and a second one under forward mode or `vmap`.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
+
+
+def standardized(x: torch.Tensor, axes: tuple[int, ...], eps: float) -> tuple[torch.Tensor, torch.Tensor]:
+    """`x` with mean 0 and variance 1, and the factor that gave it that variance."""
+    values = x.to(torch.promote_types(x.dtype, torch.float32))
+    centered = values - values.mean(axes, keepdim=True)
+    inverse_std = (centered.square().mean(axes, keepdim=True) + eps).rsqrt()
+    return centered * inverse_std, inverse_std
+
+
+def written_out(x: torch.Tensor, shape: Sequence[int], weight: Any, bias: Any, eps: float) -> torch.Tensor:
+    y, _ = standardized(x, tuple(range(-len(shape), 0)), eps)
+    y = y if weight is None else y * weight
+    return (y if bias is None else y + bias).to(x.dtype)
+
+
+def written_out_gradients(
+    dy: torch.Tensor, x: torch.Tensor, shape: Sequence[int], weight: Any, bias: Any, eps: float
+) -> tuple[torch.Tensor | None, ...]:
+    """Those of `x`, `weight` and `bias`."""
+    axes = tuple(range(-len(shape), 0))
+    normalized, inverse_std = standardized(x, axes, eps)
+    dy = dy.to(normalized.dtype)
+    scaled = dy if weight is None else dy * weight
+    along = normalized * (scaled * normalized).mean(axes, keepdim=True) + scaled.mean(axes, keepdim=True)
+    dweight = None if weight is None else (dy * normalized).sum_to_size(shape)
+    return (scaled - along) * inverse_std, dweight, None if bias is None else dy.sum_to_size(shape)
+
+
+class TorchLayerNorm(torch.autograd.Function):
+    """Torch's kernels serve both passes, unless the backward pass is to be differentiated in turn."""
+
+    @staticmethod
+    def forward(ctx: Any, x: torch.Tensor, weight: Any, bias: Any, shape: Sequence[int], eps: float) -> torch.Tensor:
+        y, mean, inverse_std = torch.native_layer_norm(x, shape, weight, bias, eps)
+        ctx.save_for_backward(x, weight, bias, mean, inverse_std)
+        ctx.shape, ctx.eps = shape, eps
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, *grads: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        x, weight, bias, mean, inverse_std = ctx.saved_tensors
+        if torch.is_grad_enabled():
+            return *written_out_gradients(grads[0], x, ctx.shape, weight, bias, ctx.eps), None, None
+        kernel, wanted = torch.ops.aten.native_layer_norm_backward.default, ctx.needs_input_grad[:3]
+        return *kernel(grads[0], x, ctx.shape, mean, inverse_std, weight, bias, wanted), None, None
+
+
+def torch_layer_norm(x: torch.Tensor, shape: Sequence[int], weight: Any, bias: Any, eps: float) -> torch.Tensor:
+    """The norm is linear in its parameters, so torch's rules can only go wrong in a derivative by `x`."""
+    if not (x.requires_grad and torch.is_grad_enabled()) or torch.compiler.is_compiling() or torch.jit.is_tracing():
+        return torch.layer_norm(x, shape, weight, bias, eps)
+    if not torch._C._are_functorch_transforms_active():
+        return TorchLayerNorm.apply(x, weight, bias, shape, eps)
+    with temporarily_clear_interpreter_stack():  # the transform follows none of these, yet would refuse the function
+        return TorchLayerNorm.apply(x, weight, bias, shape, eps)
