@@ -4,6 +4,7 @@ Torch's own rules take the mean and the variance for constants at some point. Th
 reverse mode, and a second one under forward mode or `vmap`.
 """
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -57,11 +58,27 @@ class TorchLayerNorm(torch.autograd.Function):
         return *kernel(grads[0], x, ctx.shape, mean, inverse_std, weight, bias, wanted), None, None
 
 
+def correct_gradients(
+    shape: Sequence[int], eps: float, torchs: Any, grads: Any
+) -> tuple[torch.Tensor | None, ...] | None:
+    """A hook on torch's own backward pass, with the effect of `TorchLayerNorm`. It costs the host a fifth as much."""
+    if not torch.is_grad_enabled() or grads[0] is None:
+        return None
+    node: Any = torch._C._current_autograd_node()
+    exact = written_out_gradients(grads[0], node._saved_input, shape, node._saved_weight, node._saved_bias, eps)
+    pairs = zip(exact, torchs, strict=True)
+    return tuple(None if ours is None or theirs is None else ours.to(theirs.dtype) for ours, theirs in pairs)
+
+
 def torch_layer_norm(x: torch.Tensor, shape: Sequence[int], weight: Any, bias: Any, eps: float) -> torch.Tensor:
     """The norm is linear in its parameters, so torch's rules can only go wrong in a derivative by `x`."""
     if not (x.requires_grad and torch.is_grad_enabled()) or torch.compiler.is_compiling() or torch.jit.is_tracing():
         return torch.layer_norm(x, shape, weight, bias, eps)
-    if not torch._C._are_functorch_transforms_active():
-        return TorchLayerNorm.apply(x, weight, bias, shape, eps)
-    with temporarily_clear_interpreter_stack():  # the transform follows none of these, yet would refuse the function
-        return TorchLayerNorm.apply(x, weight, bias, shape, eps)
+    if torch._C._are_functorch_transforms_active():
+        with temporarily_clear_interpreter_stack():  # the transform follows none of these tensors
+            return torch_layer_norm(x, shape, weight, bias, eps)
+    if torch._C._autograd._top_saved_tensors_default_hooks(True) or torch.overrides.has_torch_function((x,)):
+        return TorchLayerNorm.apply(x, weight, bias, shape, eps)  # a checkpoint gives out a saved tensor only once
+    y = torch.native_layer_norm(x, shape, weight, bias, eps)[0]
+    y.grad_fn.register_hook(functools.partial(correct_gradients, shape, eps))
+    return y

@@ -5,6 +5,7 @@ import io
 import pickle
 import sys
 import warnings
+from functools import partial
 from unittest import mock
 
 import onnxruntime
@@ -176,10 +177,11 @@ def fourth_order(function, x, parameters):
     return *results, *torch.autograd.grad(y.square().sum(), [x, *parameters])
 
 
-def check_higher_orders(layer, x, tolerance):
+def check_higher_orders(layer, x, tolerance, run=lambda layer, x: layer(x)):
     reference, x64 = in_float64(layer, x)
     expected = fourth_order(lambda x: by_definition(reference, x), x64, reference.parameters())
-    for found, right in zip(fourth_order(layer, x.requires_grad_(), layer.parameters()), expected, strict=True):
+    results = fourth_order(lambda x: run(layer, x), x.requires_grad_(), layer.parameters())
+    for found, right in zip(results, expected, strict=True):
         check_close(found, right, tolerance)
 
 
@@ -193,6 +195,33 @@ def test_third_and_fourth_derivatives(make, rows, shape):
 def test_higher_derivatives_in_float64_and_without_parameters(device, options):
     layer = randomized(LayerNorm(7, device=device, dtype=torch.float64, **options))
     check_higher_orders(layer, rand(4, 7, dtype=torch.float64, device=device), 1e-12)
+
+
+class Tagged(torch.Tensor):
+    pass
+
+
+@pytest.mark.parametrize(
+    "run",
+    [
+        lambda layer, x: checkpoint(layer, x, use_reentrant=False),
+        lambda layer, x: layer(x.as_subclass(Tagged)).as_subclass(torch.Tensor),
+        lambda layer, x: torch.vmap(lambda scale: scale * layer(x))(torch.ones(1))[0],
+    ],
+    ids=["checkpoint", "subclass", "in a vmap over something else"],
+)
+def test_higher_derivatives_in_harder_settings(run):
+    check_higher_orders(randomized(LayerNorm(7, dtype=torch.float64)), rand(4, 7, dtype=torch.float64), 1e-12, run)
+
+
+def test_a_third_derivative_through_a_batched_backward_pass():
+    def third(function, x):
+        for _ in range(3):
+            function = partial(torch.autograd.functional.jacobian, function, create_graph=True, vectorize=True)
+        return function(x)
+
+    layer, x = randomized(LayerNorm(3, dtype=torch.float64)), rand(3, dtype=torch.float64)
+    check_close(third(layer, x), third(partial(by_definition, layer), x), 1e-12)
 
 
 def test_a_third_derivative_that_torch_gets_wrong():
