@@ -1,11 +1,10 @@
 """The files that ship beside the code: in a wheel under `bundled/`, in a checkout at its top."""
 
 import dataclasses
-import hashlib
 import os
 from pathlib import Path
 
-from gpulab.saving import create_file, replace_file
+from gpulab.saving import checksum, create_file, replace_file
 
 PACKAGE = Path(__file__).parent
 BUNDLE = PACKAGE / "bundled" if (PACKAGE / "bundled").is_dir() else PACKAGE.parent
@@ -35,10 +34,6 @@ def bundled_files() -> list[Path]:
 def old_checksums() -> dict[Path, str]:
     rows = [line.split() for line in OLD_CHECKSUMS.read_text().splitlines()]
     return {Path(name): digest for digest, name in rows}
-
-
-def checksum(path: Path) -> str | None:
-    return hashlib.sha256(path.read_bytes()).hexdigest() if path.is_file() else None
 
 
 def copy_if_absent(source: Path, target: Path) -> bool:

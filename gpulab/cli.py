@@ -11,7 +11,7 @@ from pathlib import Path
 
 import torch
 
-from gpulab.bundle import Copy, checksum, copy_workbook, place_of_result
+from gpulab.bundle import Copy, copy_workbook, place_of_result
 from gpulab.doctor import examine
 from gpulab.export import LAYERS, export_layer, export_short
 
@@ -92,12 +92,8 @@ def bench(options: argparse.Namespace) -> int:
 
 def data(options: argparse.Namespace) -> int:
     from gpulab.workbook.data.files import data_folder
-    from gpulab.workbook.data.structures import PUBLISHED, SOURCE, fetch_molecules
+    from gpulab.workbook.data.structures import SOURCE, fetch_molecules
 
-    for file, digest in PUBLISHED.values():
-        path = data_folder() / "molecules" / file
-        if os.path.lexists(path) and checksum(path) != digest:  # the download would replace it
-            raise ValueError(f"{path} is not the published file. Move it away, or set GPULAB_DATA to another folder.")
     print(*fetch_molecules(data_folder(), options.source or SOURCE), sep="\n")
     return 0
 

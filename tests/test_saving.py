@@ -12,14 +12,13 @@ from gpulab import bundle
 from gpulab.benchmarks import layer_norm
 from gpulab.benchmarks.runner import Workload
 from gpulab.cli import main
+from gpulab.saving import create_file
 from gpulab.workbook import load_results
 from gpulab.workbook.data import structures
 
 
 @pytest.mark.parametrize("has_links", [True, False])
 def test_of_many_who_create_a_file_at_once_one_succeeds(tmp_path, monkeypatch, has_links):
-    from gpulab.saving import create_file
-
     def refuse(*paths):
         raise OSError(errno.EPERM, "this file system has no hard links")
 

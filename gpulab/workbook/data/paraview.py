@@ -1,9 +1,7 @@
 """Write values on a mesh's points as a VTU file, for ParaView."""
 
 import hashlib
-import os
 import re
-import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 from xml.sax.saxutils import escape
@@ -11,6 +9,7 @@ from xml.sax.saxutils import escape
 import numpy as np
 import torch
 
+from gpulab.saving import draft_of
 from gpulab.workbook.data.cells import Block, Contents
 from gpulab.workbook.data.files import FileName
 from gpulab.workbook.data.formats.vtk import save_with_pyvista
@@ -92,10 +91,8 @@ def write_vtu(source: FileName, fields: Mapping[str, torch.Tensor | np.ndarray],
     has_polyhedra = any(block.shape == "polyhedron face" for block in contents.blocks)
     save = save_with_pyvista if has_polyhedra else save_with_meshio
     target = output.resolve()  # a link stays a link
-    target.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=target.parent) as folder:  # an earlier file stays until this one is whole
-        draft = Path(folder, "whole.vtu")
+    with draft_of(target) as draft:
         save(contents, draft)
         add_mark(draft)
         check_replaceable(output)  # again, since a large mesh takes minutes
-        os.replace(draft, target)
+        draft.replace(target)

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 import torch
 
+from gpulab.saving import checksum
 from gpulab.workbook.data.files import FileName, data_folder, read_file
 from gpulab.workbook.data.precision import as_coordinates, check_dtype
 
@@ -115,8 +116,11 @@ def fetch_molecules(folder: Path, source: str = SOURCE) -> list[Path]:
         raise ValueError(f"the source must be an http or https URL, got {source!r}. For a folder, set GPULAB_DATA")
     paths, source = [], source.rstrip("/") + "/"
     for file, digest in PUBLISHED.values():
+        path = folder / "molecules" / file
+        if os.path.lexists(path) and checksum(path) != digest:  # the download would replace it
+            raise ValueError(f"{path} is not the published file. Move it away, or set GPULAB_DATA to another folder.")
         try:
-            paths.append(Path(pooch.retrieve(source + file, f"sha256:{digest}", file, folder / "molecules")))
+            paths.append(Path(pooch.retrieve(source + file, f"sha256:{digest}", file, path.parent)))
         except (OSError, ValueError) as error:
             raise ValueError(f"{file} was not fetched, so try again: {error}") from error
     return paths

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from gpulab.saving import create_file, replace_file
+from gpulab.saving import checksum, create_file, replace_file
 from gpulab.workbook.data.files import FileName
 from gpulab.workbook.measure.report import note
 from gpulab.workbook.measure.timing import Measurement, Timings
@@ -48,20 +48,16 @@ def save_results(results: Results, name: FileName) -> None:
     replace_file(Path(name), as_json(results))
 
 
-def content_of(path: Path) -> bytes | None:
-    return path.read_bytes() if path.is_file() else None
-
-
 @contextlib.contextmanager
 def reserved(path: Path) -> Iterator[None]:
     """Take the name before any timing, so that a second run is refused at once. Give it back if nothing is saved."""
-    nothing_yet = as_json(Results("", {"hardware": ""}, {}))
-    if not create_file(path, nothing_yet):
+    if not create_file(path, as_json(Results("", {"hardware": ""}, {}))):
         raise ValueError(f"{path} exists, or another run is writing it. Choose another --output.")
+    nothing_yet = checksum(path)
     try:
         yield
     finally:
-        if content_of(path) == nothing_yet:
+        if checksum(path) == nothing_yet:
             path.unlink()
 
 
@@ -69,19 +65,18 @@ class ResultFile:
     """The file of a run that saves as it goes. If someone else takes its name meanwhile, both files are kept."""
 
     def __init__(self, path: Path) -> None:
-        self.path, self.content = path, content_of(path)
+        self.path, self.known_checksum = path, checksum(path)
 
     def save(self, results: Results) -> None:
-        content = as_json(results)
-        if self.content is not None and content_of(self.path) == self.content:
-            replace_file(self.path, content)
+        if self.known_checksum is not None and checksum(self.path) == self.known_checksum:
+            save_results(results, self.path)
         else:
             wanted, numbers = self.path, itertools.count(2)
-            while not create_file(self.path, content):
+            while not create_file(self.path, as_json(results)):
                 self.path = wanted.with_stem(f"{wanted.stem}-{next(numbers)}")
             if self.path != wanted:
                 note(f"Something else has written {wanted}, so this run goes on in {self.path}.")
-        self.content = content
+        self.known_checksum = checksum(self.path)
 
 
 def parse_measurement(entry: dict[str, Any]) -> Measurement:

@@ -1,15 +1,15 @@
 """Write checkpoints, read them, and refuse one that belongs to another run. docs/training.md has the format."""
 
-import hashlib
 import io
 import os
-import tempfile
 import zipfile
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch.utils.serialization import config as serialization
+
+from gpulab.saving import checksum, draft_of
 
 FORMAT, VERSION = "gpulab-checkpoint", 3
 REMEDY = "Repeat its flags and files, or name another --checkpoint to start afresh."
@@ -19,9 +19,7 @@ State = dict[str, Any]
 def save_checkpoint(path: Path, state: State) -> None:
     """Write beside it, then rename: a job that dies halfway leaves the last checkpoint whole."""
     path = path.resolve()  # a link stays a link
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix="gpulab-draft-", dir=path.parent) as folder:  # a name that no file has
-        draft = Path(folder, path.name)
+    with draft_of(path) as draft:
         with draft.open("wb") as file, serialization.patch({"save.compute_crc32": True}):  # type: ignore[attr-defined]
             torch.save({"format": FORMAT, "version": VERSION, **state}, file)
             file.flush()
@@ -29,35 +27,28 @@ def save_checkpoint(path: Path, state: State) -> None:
         draft.replace(path)
 
 
-def hash_of(path: Path) -> str | None:
-    if not path.exists():
-        return None
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
-
-
 class CheckpointFile:
     """A run's checkpoint. It replaces only what the run itself read or wrote, and so never another run's work."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.known_hash: str | None = None
+        self.known_checksum: str | None = None
 
     def read(self) -> State | None:
         if not self.path.exists():
             return None
         state = read_checkpoint(self.path)
-        self.known_hash = hash_of(self.path)
+        self.known_checksum = checksum(self.path)
         return state
 
     def save(self, state: State) -> None:
-        if hash_of(self.path) not in (None, self.known_hash):
+        if checksum(self.path) not in (None, self.known_checksum):
             raise ValueError(
                 f"something else wrote {self.path} during this run, so it is left as it is. "
                 "Give each run a --checkpoint of its own."
             )
         save_checkpoint(self.path, state)
-        self.known_hash = hash_of(self.path)
+        self.known_checksum = checksum(self.path)
 
 
 def verified_copy(path: Path) -> io.BytesIO:
