@@ -98,6 +98,36 @@ def test_harmless_rounding_is_served(tmp_path):
         assert np.array_equal(read_points(tmp_path / "a.npy"), points.astype(np.float32))
 
 
+def save_boundary_layer(path, first):
+    """An O-grid round an ellipse of chord 1, whose cells grow from that height to a far field."""
+    angles, heights = np.linspace(0, 2 * np.pi, 33)[:, None], np.r_[0, np.geomspace(first, 50, 40)]
+    x, y = 0.5 + (0.5 + heights) * np.cos(angles), (0.06 + heights) * np.sin(angles)
+    grid = pyvista.StructuredGrid(x, y, 0 * x)
+    grid.cast_to_unstructured_grid().save(path)
+    return grid.points.astype(np.float32)
+
+
+def test_a_boundary_layer_is_served_unless_its_cells_are_ruined(tmp_path):
+    expected = save_boundary_layer(path := tmp_path / "a.vtu", first=1e-6)
+    assert np.array_equal(read_points(path), expected) and np.array_equal(read_mesh(path).points, expected[:, :2])
+    save_boundary_layer(path, first=1e-7)
+    with pytest.raises(ValueError, match="float64"):
+        read_mesh(path)
+
+
+def test_text_that_declares_float32_keeps_a_boundary_layers_digits(tmp_path):
+    points = [[0, 0, 0], [0.7, 0, 0], [0.700001, 0, 0], [0, 1, 0]]
+    rows = "".join("{} {} {}\n".format(*point) for point in points)
+    (tmp_path / "a.vtk").write_text(DECLARED_AS_FLOAT32["a.vtk"].replace(ROWS, rows))
+    assert read_points(tmp_path / "a.vtk", torch.float64).tolist() == points
+
+
+def test_two_blocks_may_meet_within_a_meshers_tolerance(tmp_path):
+    points = np.r_[SQUARE, SQUARE + [1 + 2e-12, 0, 0]]
+    meshio.Mesh(points, [("quad", [[0, 1, 2, 3], [4, 5, 6, 7]])]).write(tmp_path / "a.vtu")
+    assert np.array_equal(read_mesh(tmp_path / "a.vtu").points, points[:, :2].astype(np.float32))
+
+
 def test_fields_do_not_need_the_points_to_fit(tmp_path):
     path = save_square(tmp_path / "a.vtu", FAR_SQUARE, p=np.arange(4.0))
     for dtype in (torch.float32, torch.int64):

@@ -4,8 +4,11 @@ import numpy as np
 import torch
 
 DISTORTION = 0.01  # the share of its length by which rounding may change an edge
+DISTORTION_NEAR_ORIGIN = 0.25  # there it changes only a tiny edge, such as the first of a boundary layer
+FAR = 10  # from the origin, in multiples of the mesh's own size
 CROWDED = 0.01  # the share of points with a distorted neighbor that a cloud may have: random points have a few
 NOISE = 1e-14  # relative to the largest coordinate, float64's own rounding: sin(0) and sin(2 pi) are one place
+SEAM = 1e-11  # relative to the mesh's size, how well a mesher makes the nodes of two blocks meet
 CUBE_WEIGHTS = np.array([1, 2**21, 2**42])  # they give each cube of a grid its own number
 
 
@@ -76,7 +79,11 @@ def distortions(points: np.ndarray, rounded: np.ndarray, pairs: np.ndarray, nois
     return np.linalg.norm(changes, axis=1) / np.where(lengths > noise, lengths, np.inf)
 
 
-def rounding_fault(points: np.ndarray, converted: torch.Tensor, edges: np.ndarray | None = None) -> str:
+def size_of(points: np.ndarray) -> float:
+    return float(np.ptp(points, axis=0).max()) if len(points) else 0
+
+
+def rounding_fault(points: np.ndarray, converted: torch.Tensor, allowed: float, edges: np.ndarray | None = None) -> str:
     """What rounding to floats has done to the shape of the points, or nothing if it is intact."""
     rounded = as_numpy(converted)
     if np.array_equal(rounded, points):
@@ -84,16 +91,16 @@ def rounding_fault(points: np.ndarray, converted: torch.Tensor, edges: np.ndarra
     if not np.isfinite(rounded).all():
         return "overflow"
     largest, limits = np.abs(points).max(), torch.finfo(converted.dtype)
-    reach = 2 * limits.eps * max(largest, limits.tiny) / DISTORTION  # rounding cannot distort a longer distance
-    noise = NOISE * largest
+    reach = 2 * limits.eps * max(largest, limits.tiny) / allowed  # rounding cannot distort a longer distance
+    noise = NOISE * largest + SEAM * size_of(points)
     changes = distortions(points, rounded, close_pairs(rounded, reach), noise)
     if (changes == 1).any():
         return "merge distinct points"
-    if (changes > DISTORTION).sum() > CROWDED * len(points):
+    if (changes > allowed).sum() > CROWDED * len(points):
         return f"change the distances between neighbors by up to {changes.max():.0%}"
     if edges is not None:
         worst = distortions(points, rounded, short_edges(points, edges, reach), noise).max(initial=0)
-        if worst > DISTORTION:
+        if worst > allowed:
             return f"change an edge by {worst:.0%} of its length"
     return ""
 
@@ -103,13 +110,15 @@ def as_coordinates(points: np.ndarray, dtype: torch.dtype, edges: np.ndarray | N
     if not dtype.is_floating_point:
         return as_tensor(points, dtype, "its list of points")
     converted = torch.from_numpy(points).to(dtype)
-    if dtype != torch.float64 and (fault := rounding_fault(points, converted, edges)):
-        raise ValueError(
-            f"its coordinates reach {np.abs(points).max():.3g}, and {dtype} would {fault}: pass dtype=torch.float64"
-        )
+    if dtype == torch.float64:
+        return converted
+    largest = np.abs(points).max(initial=0)
+    allowed = DISTORTION if largest > FAR * size_of(points) else DISTORTION_NEAR_ORIGIN
+    if fault := rounding_fault(points, converted, allowed, edges):
+        raise ValueError(f"its coordinates reach {largest:.3g}, and {dtype} would {fault}: pass dtype=torch.float64")
     return converted
 
 
 def fits_float32(points: np.ndarray) -> bool:
     """A text file may declare float32, and then give coordinates with more digits than that holds."""
-    return not rounding_fault(points, torch.from_numpy(points).float())
+    return not rounding_fault(points, torch.from_numpy(points).float(), DISTORTION)
