@@ -77,7 +77,7 @@ def graph_of(contents: Contents) -> tuple[np.ndarray, torch.Tensor]:
     return np.flatnonzero(on_edge), torch.from_numpy(new_index[edges])
 
 
-def field_at_points(contents: Contents, name: str, as_labels: bool) -> np.ndarray:
+def field_at_points(contents: Contents, name: str, dtype: torch.dtype, always_average: bool) -> np.ndarray:
     """A field with a row for each of the file's points. Point data comes before cell data of the same name."""
     if name in contents.field_faults:
         raise ValueError(f"its field {name!r} {contents.field_faults[name]}")
@@ -86,14 +86,14 @@ def field_at_points(contents: Contents, name: str, as_labels: bool) -> np.ndarra
         return values.reshape(len(values), -1)
     if name in contents.cell_data:
         values = contents.cell_data[name]
-        to_points = labels_to_points if as_labels or values.dtype.kind != "f" else average_to_points
+        has_labels = values.dtype.kind != "f" or not dtype.is_floating_point
+        to_points = labels_to_points if has_labels and not always_average else average_to_points
         return to_points(values.reshape(len(values), -1), contents.blocks, len(contents.points))
     present = ", ".join(map(repr, contents.point_data | contents.cell_data)) or "none"
     raise ValueError(f"it has no field {name!r}. Its fields: {present}")
 
 
-def field_of(contents: Contents, name: str, kept: np.ndarray, dtype: torch.dtype) -> torch.Tensor:
-    values = field_at_points(contents, name, as_labels=not dtype.is_floating_point)[kept]
+def as_field(values: np.ndarray, dtype: torch.dtype, name: str) -> torch.Tensor:
     if np.ma.is_masked(values):
         values = np.ma.filled(values.astype(np.float64), np.nan)
     return as_tensor(np.asarray(values), dtype, f"its field {name!r}")
@@ -103,7 +103,9 @@ def read_mesh_and_fields(
     file: FileName,
     names: str | Iterable[str],
     dtype: torch.dtype = torch.float32,
+    *,
     points_dtype: torch.dtype | None = None,
+    always_average: bool = False,
 ) -> tuple[Mesh, dict[str, torch.Tensor]]:
     """`read_mesh` and `read_fields` from one reading of the file."""
     wanted = [names] if isinstance(names, str) else list(names)
@@ -116,7 +118,10 @@ def read_mesh_and_fields(
         points = contents.points[kept]
         flat = np.ptp(points[:, 2]) == 0
         coordinates = as_coordinates(points[:, :2] if flat else points, points_dtype or dtype, edge_index.numpy())
-        return Mesh(coordinates, edge_index), {name: field_of(contents, name, kept, dtype) for name in wanted}
+        fields = {}
+        for name in wanted:
+            fields[name] = as_field(field_at_points(contents, name, dtype, always_average)[kept], dtype, name)
+        return Mesh(coordinates, edge_index), fields
 
     return read_contents(file, use)
 

@@ -61,7 +61,6 @@ def make_parser() -> argparse.ArgumentParser:
     add("--targets", nargs="+", default=[], metavar="NAME", help="the fields to learn; default: the built-in flow")
     add("--inputs", nargs="+", default=[], metavar="NAME", help="fields that the model is given, besides the geometry")
     add("--prediction", type=path, metavar="FILE.vtu", help="a new file, for the prediction on the tested mesh")
-    add("--extrapolate", action="store_true", help="write it even for a mesh far outside the training meshes")
     add = own.add_mutually_exclusive_group().add_argument
     add("--held-out", type=path, metavar="FILE", help="test on it, never train on it; default: the last of several")
     add("--train-on-all", action="store_true", help="train on every mesh")
@@ -88,7 +87,6 @@ def check_flags(options: argparse.Namespace, ranks: int) -> None:
             "--inputs": options.inputs,
             "--held-out": options.held_out,
             "--prediction": options.prediction,
-            "--extrapolate": options.extrapolate,
         }.items():
             if given:
                 raise ValueError(f"{flag} needs --targets: the fields to learn")

@@ -10,7 +10,7 @@ from gpulab.workbook.data.paraview import check_replaceable, write_vtu
 from gpulab.workbook.measure.machine import Device
 from gpulab.workbook.training.checkpoints import read_checkpoint
 from gpulab.workbook.training.normalization import Scale, Statistics
-from gpulab.workbook.training.ranges import check_in_range
+from gpulab.workbook.training.ranges import describe_extrapolation
 from gpulab.workbook.training.simulations import Fields, Simulation, check_fits, read_simulation
 
 
@@ -66,8 +66,11 @@ def predict(
     simulation = read_simulation(file, list(statistics.inputs))
     components = {name: len(scale.mean) for name, scale in statistics.inputs.items()}
     check_fits(simulation, len(statistics.position.mean), components, checkpoint)
-    if not extrapolate:
-        check_in_range(simulation, state, "extrapolate=True")
+    if not extrapolate and (extrapolation := describe_extrapolation(simulation, state)):
+        raise ValueError(
+            f"{extrapolation} Bring it into the units and frame of the training meshes, train on cases like it, "
+            "or pass extrapolate=True to accept a large error."
+        )
 
     nodes, edges = statistics.features(simulation)
     outputs = sum(len(scale.mean) for scale in statistics.targets.values())

@@ -12,7 +12,7 @@ from gpulab.workbook.data.partition import assign_owners, with_halo
 from gpulab.workbook.training.checkpoints import State, check_settings, order_of_meshes
 from gpulab.workbook.training.flags import files_to_read
 from gpulab.workbook.training.normalization import Statistics
-from gpulab.workbook.training.ranges import Ranges, check_in_range, describe_extrapolation
+from gpulab.workbook.training.ranges import Ranges, describe_extrapolation
 from gpulab.workbook.training.simulations import Simulation, read_simulation, read_simulations, sha256
 
 
@@ -97,9 +97,7 @@ def own_problem(options: argparse.Namespace, state: State | None, rank: int, ran
     record = {"settings": settings, "meshes": meshes, "statistics": statistics.to_dict(), "ranges": ranges._asdict()}
 
     notices = describe(training, held_out, statistics)
-    if options.prediction and not options.extrapolate:
-        check_in_range(tested, record, "--extrapolate")
-    elif extrapolation := describe_extrapolation(tested, record):  # the error that is reported is still the true one
+    if extrapolation := describe_extrapolation(tested, record):  # the error that is reported is still the true one
         notices.append(f"{extrapolation} Expect a large error there.")
     if max(options.steps, len(state["losses"]) if state else 0) < len(training):
         notices.append(f"Each step takes one mesh, so it needs --steps {len(training)} or more to reach them all.")

@@ -132,12 +132,3 @@ def describe_extrapolation(simulation: Simulation, record: dict[str, Any]) -> st
     if not departures:
         return None
     return f"{simulation.file} is far outside what the model saw in training: {'; '.join(departures)}."
-
-
-def check_in_range(simulation: Simulation, record: dict[str, Any], option: str) -> None:
-    """`option` is how the caller asks to extrapolate."""
-    if extrapolation := describe_extrapolation(simulation, record):
-        raise ValueError(
-            f"{extrapolation} Bring it into the units and frame of the training meshes, train on cases like it, "
-            f"or pass {option} to accept a large error."
-        )

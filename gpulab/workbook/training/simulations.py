@@ -34,7 +34,8 @@ def sha256(*tensors: torch.Tensor) -> str:
 
 
 def read_simulation(file: FileName, names: Sequence[str]) -> Simulation:
-    mesh, fields = read_mesh_and_fields(file, names, torch.float64)
+    """Labels on cells are averaged too. The commonest label at each point could hide a layer that is one cell thick."""
+    mesh, fields = read_mesh_and_fields(file, names, torch.float64, always_average=True)
     for name, values in fields.items():
         if bad := int((~values.isfinite()).any(1).sum()):
             raise ValueError(f"{name} in {file} is NaN or infinite at {bad:,} of {len(values):,} nodes")
@@ -62,10 +63,10 @@ def node_table(simulation: Simulation, inputs: Sequence[str]) -> torch.Tensor:
 
 
 def summary_of(table: torch.Tensor, points: torch.Tensor) -> torch.Tensor:
-    """Each column's mean, and its trend along each axis. Neither depends on the order of the nodes."""
+    """Each column's mean, its spread, and its trend along each axis. None depends on the order of the nodes."""
     centered = points - points.mean(0)
     trends = (centered / centered.abs().max()).T @ (table - table.mean(0)) / len(table)
-    return torch.cat([table.mean(0, keepdim=True), trends])
+    return torch.vstack([table.mean(0), table.std(0), trends])
 
 
 def twins_among(simulations: list[Simulation], inputs: Sequence[str]) -> Iterator[tuple[int, int, torch.Tensor]]:
@@ -80,7 +81,8 @@ def twins_among(simulations: list[Simulation], inputs: Sequence[str]) -> Iterato
         similar = ((summaries[:later] - summaries[later]).abs() <= 10 * tolerance).flatten(1).all(1)
         for earlier in similar.nonzero()[:, 0].tolist():  # matching the nodes of every pair would take too long
             other = node_table(simulations[earlier], inputs)
-            distances, rows = KDTree((other / tolerance).numpy()).query((table / tolerance).numpy(), p=math.inf)
+            tree = KDTree((other / tolerance).numpy())
+            distances, rows = tree.query((table / tolerance).numpy(), p=math.inf, distance_upper_bound=2)
             if len(other) == len(table) and distances.max() <= 1:
                 yield earlier, later, torch.from_numpy(rows)
                 break

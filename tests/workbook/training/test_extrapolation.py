@@ -102,14 +102,9 @@ def test_unlike_training_meshes_are_all_served(cases, version):
     assert [len(predict("run.pt", file)["p"]) for file in ("coarse.vtu", "fine.vtu")] == [25, 289]
 
 
-def test_the_command_reports_the_error_far_outside_but_writes_only_if_asked(cases, capsys):
+def test_a_run_measures_the_error_far_outside_and_says_so(cases, capsys):
     write_case("fast.vtu", 2, speed=30.0)
-    flags = "--mesh a.vtu b.vtu fast.vtu --targets p --inputs inlet"
-    with pytest.raises(SystemExit, match="fast.vtu is far outside.*inlet is 30, and was 8 to 12.*--extrapolate"):
-        run(f"{flags} --prediction out.vtu")
-    assert not Path("run.pt").exists() and not Path("out.vtu").exists()
-    run(flags)
+    run("--mesh a.vtu b.vtu fast.vtu --targets p --inputs inlet --prediction out.vtu")
     printed = capsys.readouterr()
     assert "inlet is 30, and was 8 to 12" in printed.err and "Error on the held-out mesh fast.vtu" in printed.out
-    run(f"{flags} --prediction out.vtu --extrapolate")
-    assert "p_predicted" in meshio.read("out.vtu").point_data
+    assert "p_error" in meshio.read("out.vtu").point_data

@@ -5,6 +5,7 @@ from pathlib import Path
 from unittest import mock
 
 import meshio
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -100,6 +101,19 @@ def test_a_checkpoint_of_release_0_2_0_predicts_and_continues_as_it_did_there(ca
     state = torch.load("run.pt")
     assert state["version"] == 3 and state["losses"] == pytest.approx(LOSSES_OF_0_2_0, rel=1e-5)
     assert state["ranges"]["position"].tolist() == [[0, 0], [7, 7]]
+
+
+def test_labels_on_cells_are_averaged_as_in_release_0_2_0_so_a_thin_layer_stays(cases):
+    x = write_grid("grid.vtu")
+    mesh = meshio.read("grid.vtu")
+    labels = np.where(x[mesh.cells[0].data[:, 0]] == 3, 4, 2)  # one column of cells
+    meshio.Mesh(mesh.points, mesh.cells, {"p": x}, {"material": [labels]}).write("labels.vtu")
+    write_grid("means.vtu", material=np.where((x == 3) | (x == 4), 3.0, 2.0))
+    flags = "--targets p --inputs material --layers 1"
+    run(f"--mesh means.vtu {flags} --steps 1")
+    assert torch.equal(predict("run.pt", "labels.vtu")["p"], predict("run.pt", "means.vtu")["p"])
+    run(f"--mesh labels.vtu {flags} --steps 2")
+    assert len(torch.load("run.pt")["losses"]) == 2
 
 
 def test_checkpoints_that_do_not_fit_are_refused(tmp_path):

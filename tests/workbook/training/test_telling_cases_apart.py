@@ -51,3 +51,12 @@ def test_other_edges_on_the_same_points_tell_cases_apart(cases):
     for number, bars in enumerate(([[0, 1], [1, 2], [2, 3]], [[0, 1], [0, 2], [0, 3]])):
         meshio.Mesh(points, [("line", np.array(bars))], {"p": points[:, number]}).write(f"{number}.vtu")
     assert read_simulations(["0.vtu", "1.vtu"], ["p"], [])[1].file == "1.vtu"
+
+
+def test_the_frames_of_a_decaying_wave_are_not_matched_pair_by_pair(cases, monkeypatch):
+    x = write_grid("grid.vtu")
+    wave = np.cos(np.pi * (x + 0.5) / 4)  # it has no mean and no trend
+    for frame in range(3):
+        write_grid(f"{frame}.vtu", u=wave / (1 + frame), p=x + frame)
+    monkeypatch.setattr("scipy.spatial.KDTree", lambda nodes: pytest.fail("the nodes of two frames were matched"))
+    assert len(read_simulations(["0.vtu", "1.vtu", "2.vtu"], ["p"], ["u"])[0]) == 2
