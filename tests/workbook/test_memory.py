@@ -1,5 +1,4 @@
 import errno
-import sys
 
 import numpy as np
 import pytest
@@ -27,8 +26,15 @@ def test_the_peak_holds_memory_that_is_freed_before_the_call_ends(monkeypatch, t
     assert peak_memory(int) < 5e6
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="it needs Linux's high-water mark")
+def test_a_sandbox_that_ignores_the_reset_does_not_hide_a_peak_under_an_earlier_one(monkeypatch, tmp_path):
+    monkeypatch.setattr(workbook.measure.peak, "CLEAR_REFS", tmp_path / "ignored")
+    HUNDRED_MB["bytes"]()
+    assert peak_memory(HUNDRED_MB["a list"]) == pytest.approx(1e8, rel=0.1)
+
+
 def test_a_measurement_inside_another_hides_nothing():
+    if not workbook.measure.peak.reset_high_water_mark():
+        pytest.skip("it needs Linux's high-water mark")
     assert peak_memory(lambda: (HUNDRED_MB["a list"](), peak_memory(int))) == pytest.approx(1e8, rel=0.1)
 
 

@@ -15,6 +15,7 @@ import torch
 from gpulab.workbook.measure.machine import Device, is_gpu
 
 STATUS, CLEAR_REFS = Path("/proc/self/status"), Path("/proc/self/clear_refs")
+SLACK = 2**22  # bytes by which a fresh mark may lie above the size, since Linux counts pages in batches
 PEAKS_SO_FAR: dict[object, int] = {}  # of the measurements under way, since one may run inside another
 
 
@@ -45,20 +46,27 @@ def growth_during(function: Callable[[], object], size_now: Callable[[], int]) -
     return max(sizes) - sizes[0]
 
 
+def resident_sizes() -> tuple[int, int]:
+    """The present size, and the largest since the mark was reset. Linux keeps that mark, so it misses no moment."""
+    status = STATUS.read_bytes()
+    now, mark = (1024 * int(status.partition(name)[2].split()[0]) for name in (b"VmRSS:", b"VmHWM:"))
+    return now, mark
+
+
 def high_water_mark() -> int:
-    """The largest resident size since the mark was reset. Linux keeps it, so it misses no moment."""
-    return 1024 * int(STATUS.read_bytes().partition(b"VmHWM:")[2].split()[0])
+    return resident_sizes()[1]
 
 
 def reset_high_water_mark() -> bool:
-    """Returns False on a system that has none, or does not allow it."""
+    """Returns False on a system that has none, or that refuses or ignores the request, as a sandbox may."""
     try:
         for measurement, peak in list(PEAKS_SO_FAR.items()):
             PEAKS_SO_FAR[measurement] = max(peak, high_water_mark())
         CLEAR_REFS.write_text("5")
-    except OSError:
+        now, mark = resident_sizes()
+    except (OSError, IndexError):
         return False
-    return b"VmHWM:" in STATUS.read_bytes()
+    return mark - now < SLACK
 
 
 def marked_growth(function: Callable[[], object]) -> int:
