@@ -40,6 +40,7 @@ def test_carbons_that_are_named_like_halogens(name, expected):
         ("LIG", "C1 1.82 SG 1.34 Hs", "C S H"),
         ("LIG", "NE 1.01 HE", "N H"),
         ("SALT", "SOD 2.8 CLA 3.1 POT", "Na Cl K"),
+        ("NAD", "C7N 1.33 N7N 1.0 N71N", "C N H"),
         ("OX", "DY 2.3 O1", "Dy O"),
         ("HIE", "CA 3.8 CA", "C C"),
     ],

@@ -102,6 +102,8 @@ def element(site: Site, by_case: bool, find_bonds: FindBonds) -> str:
             return site.stated
     elif name in BEADS:
         raise ValueError(f"{described(site)} is a coarse-grained bead, which has no element")
+    elif name == "N71N":  # CHARMM's name for a hydrogen of NAD's amide
+        return "H"
 
     if heavy and light != "H" and (by_case or (by_column and stem not in CHARMM_IONS)):
         return heavy
