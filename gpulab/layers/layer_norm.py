@@ -111,6 +111,12 @@ def is_transformed(*tensors: torch.Tensor | None) -> bool:
     return torch.compiler.is_compiling() or any(tensor is not None and is_wrapped(tensor) for tensor in tensors)
 
 
+def is_saved_with_derivatives() -> bool:
+    """Whether this call goes into a file that can be differentiated later, where no rule of ours can step in."""
+    is_saved = torch.jit.is_tracing() or (torch.compiler.is_exporting() and torch.is_grad_enabled())
+    return is_saved and not torch.onnx.is_in_onnx_export()
+
+
 def without_autocast(x: torch.Tensor) -> contextlib.AbstractContextManager[Any]:
     enabled = not x.is_meta and torch.is_autocast_enabled(x.device.type)
     return torch.autocast(x.device.type, enabled=False) if enabled else contextlib.nullcontext()
@@ -166,7 +172,7 @@ class LayerNorm(torch.nn.LayerNorm):
 
     def backend_for(self, x: torch.Tensor) -> str:
         """The name of the back end that would run on `x`."""
-        if self.backend == "torch" or torch.jit.is_tracing():  # a trace, and so ONNX, can hold only torch's op
+        if self.backend == "torch" or torch.jit.is_tracing():  # a trace, and so ONNX, can hold only torch's ops
             return "torch"
         width = math.prod(self.normalized_shape)
         if self.backend != "auto":
@@ -211,7 +217,7 @@ class LayerNorm(torch.nn.LayerNorm):
         if not (tracing := torch.jit.is_tracing()):  # a trace would record the sizes that are read here
             self._check_input(x, weight)
         backend = self.backend_for(x)
-        if in_forward_mode() or is_transformed(x, weight, bias):
+        if in_forward_mode() or is_transformed(x, weight, bias) or is_saved_with_derivatives():
             return written_out(x, shape, weight, bias, self.eps)
         if backend == "torch" and torch_suffices(x, shape, weight, bias):
             return torch_layer_norm(x, shape, weight, bias, self.eps)

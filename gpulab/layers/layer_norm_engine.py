@@ -18,9 +18,9 @@ def import_engine() -> Any:
 
 def check_engine_weight(key: str, weight: torch.Tensor | None) -> None:
     """With `zero_centered_gamma`, the library stores each weight minus 1, and its checkpoint does not say so."""
-    if weight is not None and not weight.is_meta and weight.mean() < 0.5:
+    if weight is not None and not weight.is_meta and weight.mean() < 0.1:
         raise RuntimeError(
-            f"{key} comes from Transformer Engine, and is nearer to 0 than to 1. If it was trained with "
+            f"{key} comes from Transformer Engine, and its mean is under 0.1. If it was trained with "
             "zero_centered_gamma, add 1 to it. Either way, leave out the keys that end in _extra_state."
         )
 

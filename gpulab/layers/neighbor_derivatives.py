@@ -53,8 +53,7 @@ def pair_gradients(ctx: Any, *grads: torch.Tensor | None) -> tuple[torch.Tensor 
         cell_grad = (shifts.T.double() @ pull.double()).to(pull.dtype).expand(ctx.cell_shape) + overflow
     elif ctx.needs_input_grad[1]:
         by_atom = torch.stack([sum_by_atom(i, pull * shifts[:, axis, None]) for axis in range(3)], 1)
-        systems = batch.clamp(0, ctx.cell_shape[0] - 1)
-        cell_grad = pull.new_zeros(ctx.cell_shape).index_add(0, systems, by_atom) + overflow
+        cell_grad = pull.new_zeros(ctx.cell_shape).index_add(0, batch, by_atom) + overflow
     return sum_by_atom(j, pull) - sum_by_atom(i, pull) + overflow, cell_grad, *[None] * (len(ctx.needs_input_grad) - 2)
 
 
@@ -84,7 +83,7 @@ def with_derivatives(call: Call, outputs: tuple[torch.Tensor, ...]) -> tuple[tor
     if call.cell is not None and call.pbc is not None:
         stretch = one * (call.cell - call.cell.detach()).where(call.pbc[:, :, None], 0)
         if call.batch is not None and call.cell.ndim == 3:
-            systems = torch.nn.functional.pad(call.batch, (0, 1)).clamp(0, call.cell.shape[0] - 1)
+            systems = torch.nn.functional.pad(call.batch, (0, 1))
             stretch = stretch.index_select(0, systems[i])
         change = change + (shifts[:, :, None] * stretch).sum(1)  # not a matrix product, which autocast would round
     vectors = vectors + one * change.where(used, 0)

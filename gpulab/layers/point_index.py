@@ -1,5 +1,6 @@
 """Points that are searched again and again keep their structures, for as long as they stay where they are."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -21,32 +22,44 @@ def bits_of(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.resolve_neg().view(INTEGER_OF_SIZE[tensor.itemsize])
 
 
-class Snapshot:
-    """A copy of a tensor, which can tell whether a tensor still equals it."""
+def has_same_bits(first: torch.Tensor, second: torch.Tensor) -> bool:
+    if on_cuda_path(first.device):
+        return torch.equal(bits_of(first), bits_of(second))  # the host waits
+    return np.array_equal(bits_of(first).numpy(), bits_of(second).numpy())  # ten times as fast as torch on a CPU
 
-    def __init__(self, tensor: torch.Tensor) -> None:
-        self.source, self.copy = tensor, tensor.clone()
-        self.version = None if tensor.is_inference() else tensor._version  # torch's count of its changes in place
 
-    def matches(self, tensor: torch.Tensor, learned: bool) -> bool:
-        """The count is not enough: it misses writes through `.data` or NumPy, and those of a fused optimizer."""
-        now, then = bits_of(tensor), bits_of(self.copy)
-        if not on_cuda_path(tensor.device):
-            return np.array_equal(now.numpy(), then.numpy())  # ten times as fast as torch.equal
-        if learned or self.version is None or not tensor.is_set_to(self.source):
-            return torch.equal(now, then)  # the host waits
-        if self.source._version != self.version:
-            return False
-        torch._assert_async((now == then).all(), CHANGED_UNSEEN)
-        return True
+def present(tensors: Iterable[torch.Tensor | None]) -> list[torch.Tensor]:
+    return [tensor for tensor in tensors if tensor is not None]
+
+
+def change_counts(tensors: list[torch.Tensor]) -> list[int] | None:
+    """torch counts each tensor's changes in place. It misses writes through `.data` or by a kernel, and so those of
+    some optimizers. None means that the counts say nothing."""
+    if any(tensor.requires_grad or tensor.is_inference() for tensor in tensors):
+        return None
+    return [tensor._version for tensor in tensors]
 
 
 class Keeper:
-    """Keeps the structures of the last cloud that it was asked for."""
+    """Keeps a copy of the last cloud that it was asked for, and its structures."""
 
-    def __init__(self, points: torch.Tensor) -> None:
-        self.points = points
-        self.kept: tuple[Any, list[Snapshot], Structures] | None = None
+    def __init__(self, own: list[torch.Tensor]) -> None:
+        self.own, self.first_counts = own, change_counts(own)
+        self.first_addresses = [tensor.data_ptr() for tensor in own]
+        self.kept: tuple[Any, Cloud, Structures] | None = None
+
+    def is_untouched(self, tensors: list[torch.Tensor]) -> bool:
+        """Whether these are the index's own, with no change counted since it was made."""
+        same_counts = self.first_counts is not None and change_counts(self.own) == self.first_counts
+        return same_counts and [tensor.data_ptr() for tensor in tensors] == self.first_addresses
+
+    def still_equals(self, cloud: Cloud, copy: Cloud) -> bool:
+        now, then = present(cloud), present(copy)
+        if not (on_cuda_path(cloud.coordinates.device) and self.is_untouched(now)):
+            return all(map(has_same_bits, now, then))
+        for tensor, old in zip(now, then, strict=True):  # points that are fixed should not make the host wait
+            torch._assert_async((bits_of(tensor) == bits_of(old)).all(), CHANGED_UNSEEN)
+        return True
 
     def structures_for(self, cloud: Cloud) -> Structures:
         device = cloud.coordinates.device
@@ -54,16 +67,12 @@ class Keeper:
             return Structures(cloud)  # a replay must follow the points too, and may come after we have dropped ours
         stream = torch.cuda.current_stream(device) if device.type == "cuda" else None  # no other waits for its builds
         layout = stream, [None if tensor is None else (tensor.shape, tensor.dtype, tensor.device) for tensor in cloud]
-        tensors = [tensor for tensor in cloud if tensor is not None]
-        if (kept := self.kept) and kept[0] == layout:
-            pairs = zip(kept[1], tensors, strict=True)
-            if all(snapshot.matches(tensor, self.points.requires_grad) for snapshot, tensor in pairs):
-                return kept[2]
+        if (kept := self.kept) and kept[0] == layout and self.still_equals(cloud, kept[1]):
+            return kept[2]
         self.kept = kept = None  # frees the old ones first
-        snapshots = [None if tensor is None else Snapshot(tensor) for tensor in cloud]
-        structures = Structures(Cloud._make(snapshot and snapshot.copy for snapshot in snapshots))
-        self.kept = layout, [snapshot for snapshot in snapshots if snapshot], structures
-        return structures
+        copy = Cloud._make(None if tensor is None else tensor.clone() for tensor in cloud)
+        self.kept = kept = layout, copy, Structures(copy)
+        return kept[2]
 
 
 def structures_of(cloud: Cloud, handle: torch.Tensor | None) -> Structures:
@@ -85,8 +94,8 @@ class PointIndex:
         self._points, self._batch, self._lengths = points, batch, lengths
         # A torch op takes only tensors, so the keeper rides on one. That works in a compiled call too.
         self._handle = torch.empty(1, device=points.device)
-        if not torch.compiler.is_compiling():
-            vars(self._handle)["keeper"] = Keeper(points)
+        if holds_real_values(points, batch, lengths):
+            vars(self._handle)["keeper"] = Keeper(present((points, batch, lengths)))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return PointIndex, (self._points, self._batch, self._lengths)

@@ -39,6 +39,10 @@ def treats_rows_apart(module: nn.Module) -> bool:
     return isinstance(module, ROW_LAYERS) or type(module).__module__.startswith("transformer_engine")
 
 
+def updates_statistics(module: nn.Module) -> bool:
+    return module.training and getattr(module, "track_running_stats", False)
+
+
 class Block(nn.Module):
     aggregation = "sum"  # for a pickle that has none
 
@@ -144,6 +148,11 @@ class MeshGraphNet(RecordsSettings):
 
     def _run(self, graph: Graph, node_features: torch.Tensor, edge_features: torch.Tensor) -> torch.Tensor:
         run = recomputed if self.low_memory and torch.is_grad_enabled() else run_once
+        if run is recomputed and any(map(updates_statistics, self.edge_encoder.modules())):
+            raise RuntimeError(
+                "low_memory runs a block up to three times, and so would spoil the running statistics of its norms. "
+                "Turn off low_memory, or the norms' track_running_stats"
+            )
         first, *others = self.blocks
 
         # The encoders go with the first block, so that its input need not be kept.
@@ -206,8 +215,8 @@ class MeshGraphNet(RecordsSettings):
         return last[2]
 
     def _settings(self) -> dict[str, Any]:
-        """Read from the parts, which may have been replaced. A norm of another library may equal one of torch's."""
-        parts = list(self.modules())
+        """Read from the parts, which may have been replaced. Another library's norm may equal one of torch's."""
+        parts = list(self.blocks.modules())
 
         def any_is(kind: type) -> bool:
             return any(isinstance(part, kind) for part in parts)

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import gpulab
-from gpulab.models.pair_checks import check_pairs, check_settings, is_neighbor_list
+from gpulab.models.pair_checks import check_pairs, check_settings, is_neighbor_list, settings_of
 from gpulab.models.piecewise import AddRows, GatherRows
 from gpulab.models.precision import HALVES, in_float32, product_dtype, safe_piece_size, widened
 from gpulab.models.settings import RecordsSettings
@@ -110,7 +110,7 @@ class SchNet(RecordsSettings):
             pairs = self._search(positions, batch, cell, pbc)
             x = self._embed(atomic_numbers.long())
             columns = self._columns(pairs, x.shape[0])
-            if not is_neighbor_list(self.neighbors) and x.shape[0] and not is_captured(x):
+            if not settings_of(self.neighbors) and x.shape[0] and not is_captured(x):
                 overflowed = pairs.distances[:1].isnan().any()
                 check_pairs(columns, overflowed, self.cutoff, widened(positions.detach()), batch, cell, pbc)
             pieces = [(i, j, *self._expand(distances)) for i, j, distances in self._split(columns)]
@@ -136,7 +136,11 @@ class SchNet(RecordsSettings):
             positions = widened(positions)
         options = {} if pbc is None else {"pbc": pbc}
         with torch.profiler.record_function("neighbor search"):
-            return self.neighbors(positions, cell=cell, batch=batch, **options)
+            pairs = self.neighbors(positions, cell=cell, batch=batch, **options)
+        needs_forces = positions.requires_grad and torch.is_grad_enabled()
+        if needs_forces and not pairs.distances.requires_grad and pairs.distances.numel():
+            raise ValueError("neighbors returned distances that autograd cannot follow, so every force would be zero")
+        return pairs
 
     def _check_atoms(self, atomic_numbers: torch.Tensor, positions: torch.Tensor) -> None:
         for name, value in (("atomic_numbers", atomic_numbers), ("positions", positions)):

@@ -207,11 +207,19 @@ class Tagged(torch.Tensor):
         lambda layer, x: checkpoint(layer, x, use_reentrant=False),
         lambda layer, x: layer(x.as_subclass(Tagged)).as_subclass(torch.Tensor),
         lambda layer, x: torch.vmap(lambda scale: scale * layer(x))(torch.ones(1))[0],
+        lambda layer, x: torch.jit.trace(layer, x)(x),
+        lambda layer, x: torch.export.export(layer, (x,)).module()(x),
     ],
-    ids=["checkpoint", "subclass", "in a vmap over something else"],
+    ids=["checkpoint", "subclass", "in a vmap over something else", "trace", "export"],
 )
+@pytest.mark.filterwarnings("ignore:.*torch.jit:DeprecationWarning")
 def test_higher_derivatives_in_harder_settings(run):
     check_higher_orders(randomized(LayerNorm(7, dtype=torch.float64)), rand(4, 7, dtype=torch.float64), 1e-12, run)
+
+
+def test_an_export_for_inference_keeps_the_fused_op():
+    with torch.no_grad():
+        assert "aten.layer_norm" in str(torch.export.export(LayerNorm(7), (rand(4, 7),)))
 
 
 def test_a_third_derivative_through_a_batched_backward_pass():

@@ -105,6 +105,15 @@ def test_it_follows_an_optimizer(every_build, fused):
         optimizer.step()
 
 
+def test_it_follows_a_compiled_step_that_searches_and_then_moves(every_build):
+    points, queries = rand(900, 3, device=every_build), rand(40, 3, seed=1, device=every_build)
+    index = PointIndex(points)
+    step = torch.compile(lambda: points.add_(0.05 * ball_query(index, queries, 0.3, 4).counts.amax()))
+    for _ in range(2):
+        step()
+        check_searches(index, points, queries, 0.3)
+
+
 def test_it_follows_its_batch_and_its_lengths(every_build):
     points, batch = rand(300, 3, device=every_build), torch.ones(300, dtype=torch.int32, device=every_build)
     index = PointIndex(points, batch)

@@ -1,5 +1,6 @@
 import copy
 import pickle
+from functools import partial
 
 import numpy as np
 import pytest
@@ -175,8 +176,17 @@ def test_a_gpu_takes_the_edges_in_one_piece_unless_memory_is_short(cuda, low_mem
 @pytest.mark.parametrize("low_memory", [False, True])
 def test_a_norm_that_mixes_rows_gets_all_the_edges_at_once(device, monkeypatch, low_memory):
     monkeypatch.setattr(message_passing, "PIECE_VALUES", dict.fromkeys(message_passing.PIECE_VALUES, 8 * 16))
-    model, *inputs = problem("random", device, norm=nn.BatchNorm1d, low_memory=low_memory)
+    model, *inputs = problem(
+        "random", device, norm=partial(nn.BatchNorm1d, track_running_stats=False), low_memory=low_memory
+    )
     torch.testing.assert_close(model(*inputs), by_definition(model, *inputs))
+
+
+def test_running_statistics_that_low_memory_would_spoil_are_refused():
+    model, *inputs = problem("random", "cpu", norm=nn.BatchNorm1d, low_memory=True)
+    with pytest.raises(RuntimeError, match="running statistics"):
+        model(*inputs)
+    torch.testing.assert_close(model.eval()(*inputs), by_definition(model, *inputs))
 
 
 def through_vmap(model, example):

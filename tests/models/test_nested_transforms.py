@@ -72,7 +72,7 @@ def test_schnet_does_not_take_a_wrong_index_for_padding(change):
         pairs = neighbor_list(positions, 2.0)
         return SimpleNamespace(edge_index=change(pairs.edge_index), distances=pairs.distances, num_pairs=None)
 
-    with pytest.raises((IndexError, ValueError), match="out of bounds|some are missing"):
+    with pytest.raises((IndexError, RuntimeError), match="out of bounds"):
         SchNet(8, 1, 4, 2.0, neighbors)(NUMBERS, rand(9, 3))
 
 

@@ -4,6 +4,9 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from ase.neighborlist import primitive_neighbor_list
+from hypothesis import given
+from hypothesis import strategies as st
 from scipy.spatial import KDTree
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -45,6 +48,7 @@ WRAPPERS = {
 SYSTEMS = {
     "three atoms": lambda: (torch.tensor([[0.0, 0, 0], [1, 0, 0], [2.5, 0, 0]]), {}),
     "a crystal of one atom": lambda: (torch.zeros(1, 3), {"cell": 2.5 * torch.eye(3)}),
+    "unwrapped": lambda: (6 * (rand(60, 3) + (7 * rand(60, 3, seed=1)).floor()), {"cell": 6 * torch.eye(3)}),
     "two slabs": lambda: (
         6 * rand(200, 3),
         {"batch": torch.arange(200) % 2, "cell": 6 * torch.eye(3).repeat(2, 1, 1), "pbc": [[1, 1, 0], [0, 1, 1]]},
@@ -63,27 +67,88 @@ def test_a_list_that_does_not_fit_is_refused_and_one_that_does_is_not(wrapper, n
         torch.testing.assert_close(model(numbers, positions, **system), expected)
     for options in MISFITS:
         model.neighbors = WRAPPERS[wrapper](options)
-        with pytest.raises(ValueError, match="every pair within cutoff=3.0, in both directions and without self loops"):
+        with pytest.raises(ValueError, match="every pair within its cutoff, in both directions and without self loops"):
             model(numbers, positions, **system)
 
 
 @pytest.mark.parametrize(
-    "wrap", [lambda model: torch.compile(model, fullgraph=True, backend="aot_eager"), torch.func.grad]
+    "wrap", [lambda model: torch.compile(model, fullgraph=True, dynamic=True, backend="aot_eager"), torch.func.grad]
 )
 def test_a_function_is_checked_where_its_pairs_cannot_be_read(wrap):
     def energy_with(**options):
         model = SchNet(8, 1, 4, 3.0, WRAPPERS["function"]({"max_pairs": 9, **options}))
-        return wrap(lambda positions: model(torch.ones(3, dtype=torch.int64), positions).sum())(positions)
+        return wrap(lambda positions: model(torch.ones(3, dtype=torch.int64), positions, cell=cell).sum())(positions)
 
-    positions, _ = SYSTEMS["three atoms"]()
+    positions, cell = SYSTEMS["three atoms"]()[0], 9 * torch.eye(3)
     assert energy_with(cutoff=3.0).isfinite().all()
     with pytest.raises(RuntimeError, match="some are missing"):
         energy_with(cutoff=2.0)
 
 
+def test_a_cap_is_found_in_one_dense_molecule_among_lone_atoms():
+    def capped(positions, cell, batch):
+        pairs = with_scipy(positions, cell, batch)
+        i = pairs.edge_index[0]
+        kept = (i[:, None] == i).tril().sum(1) <= 32
+        return SimpleNamespace(edge_index=pairs.edge_index[:, kept], distances=pairs.distances[kept])
+
+    positions = 10 * torch.arange(300.0)[:, None].repeat(1, 3)
+    positions[5:7], positions[20:60] = 50 + rand(2, 3), 200 + rand(40, 3)
+    with pytest.raises(ValueError, match="some are missing"):
+        SchNet(8, 1, 4, 3.0, capped)(torch.ones(300, dtype=torch.int64), positions)
+
+
+@given(
+    seed=st.integers(0, 10**6), atoms=st.integers(1, 30), pbc=st.tuples(*[st.booleans()] * 3), width=st.floats(1.5, 9)
+)
+def test_an_exact_search_is_never_refused(seed, atoms, pbc, width):
+    cell = width * (torch.eye(3) + 0.8 * (rand(3, 3, seed=seed) - 0.5))
+    positions, numbers = (9 * rand(atoms, 3, seed=seed + 1) - 4) @ cell, torch.ones(atoms, dtype=torch.int64)
+
+    def with_ase(positions, cell, batch, pbc):
+        i, j, distances = map(
+            torch.from_numpy, primitive_neighbor_list("ijd", pbc, cell.numpy(), positions.numpy(), 3.0)
+        )
+        return SimpleNamespace(edge_index=torch.stack([i, j]), distances=distances.float())
+
+    model = SchNet(8, 1, 4, 3.0)
+    energies = [model(numbers, positions, None, cell, pbc) for model.neighbors in (model.neighbors, with_ase)]
+    torch.testing.assert_close(*energies, rtol=1e-4, atol=1e-4)
+
+
+def test_one_missing_pair_in_a_small_batch_is_found():
+    positions = SYSTEMS["three atoms"]()[0].repeat(10, 1) / 2
+    positions[5, 0] = 2.5
+    model = SchNet(8, 1, 4, 3.0, WRAPPERS["function"]({"cutoff": 2.2}))
+    with pytest.raises(ValueError, match="some are missing"):
+        model(torch.ones(30, dtype=torch.int64), positions, torch.arange(30) // 3)
+
+
+def test_distances_without_a_gradient_are_refused_where_there_could_be_forces():
+    model = SchNet(8, 1, 4, 3.0, lambda positions, cell, batch: with_scipy(positions.detach(), cell, batch))
+    numbers, positions = torch.ones(4, dtype=torch.int64), rand(4, 3)
+    assert model(numbers, positions).isfinite()
+    with pytest.raises(ValueError, match="every force would be zero"):
+        model(numbers, positions.requires_grad_())
+
+
+def test_a_partial_may_have_its_own_pbc_or_its_own_unit():
+    def in_nanometers(positions, cutoff, **system):
+        return neighbor_list(positions, 10 * cutoff, **system)
+
+    model, numbers, positions = SchNet(8, 1, 4, 3.0), torch.ones(30, dtype=torch.int64), 6 * rand(30, 3)
+    for search, pbc in (
+        (partial(neighbor_list, cutoff=3.0, pbc=False), False),
+        (partial(in_nanometers, cutoff=0.3), True),
+    ):
+        (other := copy.deepcopy(model)).neighbors = search
+        cell = 6 * torch.eye(3)
+        torch.testing.assert_close(other(numbers, positions, cell=cell), model(numbers, positions, cell=cell, pbc=pbc))
+
+
 def test_a_misfit_is_refused_when_the_model_is_built_and_when_its_cutoff_grows():
     for options in MISFITS:
-        with pytest.raises(ValueError, match="every pair within cutoff=3.0"):
+        with pytest.raises(ValueError, match="every pair within its cutoff"):
             SchNet(8, 1, 4, 3.0, NeighborList(**options))
     model = SchNet(8, 1, 4, 3.0)
     model.cutoff = 4.0
@@ -103,10 +168,10 @@ def test_a_trace_takes_any_number_of_systems(periodic, example):
     model = SchNet(8, 2, 4, 3.0)
     traced = torch.jit.trace(model, inputs(example, 3))
     for systems in (1, 5):
-        numbers, positions, _, *rest = given = inputs(20, systems)
+        numbers, positions, _, *rest = arguments = inputs(20, systems)
         cell = 4 * torch.eye(3) if rest else None
         alone = [model(numbers[b::systems], positions[b::systems], cell=cell) for b in range(systems)]
-        torch.testing.assert_close(traced(*given), torch.cat(alone))
+        torch.testing.assert_close(traced(*arguments), torch.cat(alone))
 
 
 def test_slips_in_a_call_are_named():
@@ -215,10 +280,10 @@ def test_half_precision_sums_over_atoms_and_neighbors(device, monkeypatch, dtype
     positions = torch.cat([cluster, gas]).to(device, dtype if half_positions else torch.float32)
     numbers, batch = torch.ones(6300, dtype=torch.int64, device=device), (positions[:, 0] > 5).long()
     results = []
-    for net, given in ((model, positions), (copy.deepcopy(model).double(), positions.double())):
-        energies = net(numbers, given.requires_grad_(), batch)
-        assert energies.dtype == given.dtype
-        results.append([*energies, *torch.autograd.grad(energies.sum() / 8, [given, *net.parameters()])])
+    for net, places in ((model, positions), (copy.deepcopy(model).double(), positions.double())):
+        energies = net(numbers, places.requires_grad_(), batch)
+        assert energies.dtype == places.dtype
+        results.append([*energies, *torch.autograd.grad(energies.sum() / 8, [places, *net.parameters()])])
     for actual, expected in zip(*results, strict=True):
         check_close(actual, expected, tolerance)
 

@@ -47,11 +47,18 @@ def test_other_settings_are_refused(make, options, message, wrap):
 
 @pytest.mark.parametrize("make, options, _", CASES)
 def test_a_state_dict_without_settings_loads(make, options, _):
-    saved, loaded = make(**options), make(**options)
+    saved, loaded = make(**options), make()
     state = saved.state_dict()
     del state._metadata[""]["settings"]
     loaded.load_state_dict(through_a_file(state))
     assert same_weights(saved, loaded)
+
+
+def test_another_head_is_no_other_setting():
+    saved, loaded = mesh(activation="silu"), mesh(activation="silu")
+    loaded.decoder = nn.Sequential(nn.Identity(), nn.ReLU(), nn.Identity())
+    loaded.load_state_dict(saved.state_dict(), strict=False)
+    assert same_weights(saved.blocks, loaded.blocks)
 
 
 class OwnNorm(nn.Module):

@@ -137,7 +137,7 @@ def test_fields_do_not_need_the_points_to_fit(tmp_path):
 @pytest.mark.parametrize(
     ("suffix", "ids", "narrow", "wide"),
     [
-        (".vtu", 2**24 + np.arange(4), torch.float32, torch.int64),
+        (".vtu", 2**24 + np.arange(4), torch.float32, torch.float64),
         (".vtu", 2**53 + np.arange(4), torch.float64, torch.int64),
         (".vtu", 2**63 + np.arange(4, dtype=np.uint64), torch.int64, torch.uint64),
         (".vtu", -np.arange(4), torch.uint8, torch.int64),
@@ -181,3 +181,9 @@ def test_structures(tmp_path, atoms):
     with pytest.raises(ValueError, match="a.traj: .*float32 would .*: pass dtype=torch.float64"):
         read_structure(tmp_path / "a.traj")
     assert read_structure(tmp_path / "a.traj", torch.float64).positions.tolist() == atoms.positions.tolist()
+
+
+def test_huge_floats_are_not_taken_for_ids(tmp_path):
+    density = np.array([2.0**52 + 1, 3e16, 7e16, 9e16])
+    field = read_fields(save_square(tmp_path / "a.vtu", density=density), "density")["density"]
+    np.testing.assert_allclose(field[:, 0], density, rtol=1e-7)

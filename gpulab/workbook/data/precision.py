@@ -22,11 +22,10 @@ def as_numpy(tensor: torch.Tensor) -> np.ndarray:
 
 
 def changes_ids(values: np.ndarray, rounded: np.ndarray) -> bool:
-    """MSH stores integers as floats, so whole numbers count as ids. A round one, such as 2.1e11, is a quantity."""
-    if not np.array_equal(values, values.round(), equal_nan=True):
+    """MSH stores integers as floats, so whole numbers count as ids. A round or huge one is a quantity."""
+    if not np.array_equal(values, values.round(), equal_nan=True) or (np.abs(values) >= 2**53).any():
         return False
-    changed = values[(rounded != values) & (np.abs(values) < 2**53)]
-    return bool((changed % 10).any())
+    return bool((values[(rounded != values) & ~np.isnan(values)] % 10).any())
 
 
 def as_tensor(values: np.ndarray, dtype: torch.dtype, what: str) -> torch.Tensor:
@@ -45,8 +44,9 @@ def as_tensor(values: np.ndarray, dtype: torch.dtype, what: str) -> torch.Tensor
         with np.errstate(invalid="ignore"):  # NumPy compares an integer with a float in float64, so cast back too
             lost = ((rounded != values) | (rounded.astype(values.dtype) != values)).any()
     if lost:
-        wider = {"f": torch.float64, "u": torch.uint64 if values.max() >= 2**63 else torch.int64}
-        remedy = wider.get(values.dtype.kind, torch.int64)
+        remedy = torch.uint64 if values.max() >= 2**63 else torch.int64
+        if is_float or (dtype.is_floating_point and np.abs(values).max() <= 2**53):  # it suits other fields too
+            remedy = torch.float64
         raise ValueError(f"{what} has values that {dtype} cannot hold: pass dtype={remedy}")
     return converted
 

@@ -73,7 +73,7 @@ def read_checkpoint(path: Path) -> State:
     except (IsADirectoryError, PermissionError) as error:
         raise ValueError(f"Cannot read {path}: {error.strerror}") from error
     except Exception as error:
-        cause = "its checksum fails" if "CRC" in str(error) else type(error).__name__
+        cause = "its checksum fails" if "CRC" in str(error) else "it cannot be unpacked"
         raise ValueError(
             f"{path} is damaged, or is no checkpoint ({cause}). Restore it from a copy, or name another file."
         ) from error

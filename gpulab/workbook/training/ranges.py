@@ -22,8 +22,10 @@ def range_of(values: torch.Tensor) -> Range:
     return torch.stack([values.amin(0), values.amax(0)])
 
 
-def middle_half(points: torch.Tensor) -> Range:
-    return points.sort(0).values[[len(points) // 4, 3 * len(points) // 4]]
+def body_size(points: torch.Tensor) -> float:
+    """A far field makes a mesh wide. The nodes crowd round the body, so their middle half shows how large that is."""
+    in_order = points.sort(0).values
+    return (in_order[3 * len(points) // 4] - in_order[len(points) // 4]).max().item()
 
 
 def mean_edge_length(mesh: Mesh) -> float:
@@ -57,7 +59,7 @@ def rounding_of(scale: Scale) -> torch.Tensor:
     return NOISE * (scale.mean.abs() + 10 * scale.std.max()) + 10 * FAINT * scale.mean.abs().max()
 
 
-def is_outside(values: torch.Tensor, seen: Range, margin: torch.Tensor) -> torch.Tensor:
+def is_outside(values: torch.Tensor, seen: Range, margin: torch.Tensor | float) -> torch.Tensor:
     return (values.amin(0) < seen[0] - margin) | (values.amax(0) > seen[1] + margin)
 
 
@@ -66,7 +68,8 @@ class Ranges(NamedTuple):
 
     position: Range
     inputs: dict[str, Range]
-    middle: Range  # of the middle half of a mesh's nodes
+    median: Range  # of a mesh's nodes, which shows where its body is
+    body_size: float  # the largest
     edge_length: torch.Tensor  # (2,) the mean edge length of the finest mesh, and of the coarsest
     variation: dict[str, float]  # the least that each input varies over one mesh
 
@@ -77,7 +80,8 @@ class Ranges(NamedTuple):
         return cls(
             range_of(torch.cat([mesh.points for mesh in meshes])),
             {name: range_of(torch.cat(tensors)) for name, tensors in fields.items()},
-            range_of(torch.cat([middle_half(mesh.points) for mesh in meshes])),
+            range_of(torch.stack([mesh.points.median(0).values for mesh in meshes])),
+            max(body_size(mesh.points) for mesh in meshes),
             range_of(torch.tensor([mean_edge_length(mesh) for mesh in meshes], dtype=torch.float64)),
             {name: min(map(variation, tensors)) for name, tensors in fields.items()},
         )
@@ -90,11 +94,10 @@ class Ranges(NamedTuple):
             for column in is_outside(values, seen, margin).nonzero()[:, 0]:
                 yield f"{names[column]} is {in_words(values[:, column])}, and was {in_words(seen[:, column])}"
 
-        # A far field makes the range wide. The nodes crowd round the body, so their median shows where that is.
         median = simulation.mesh.points.median(0, keepdim=True).values
-        for axis in is_outside(median, self.middle, MARGIN * (self.middle[1] - self.middle[0]).max()).nonzero()[:, 0]:
-            here, seen_there = in_words(median[:, axis]), in_words(self.middle[:, axis])
-            yield f"the nodes' median {'xyz'[axis]} is {here}, and their middle half was at {seen_there}"
+        for axis in is_outside(median, self.median, MARGIN * self.body_size).nonzero()[:, 0]:
+            here, seen_there = in_words(median[:, axis]), in_words(self.median[:, axis])
+            yield f"the nodes' median {'xyz'[axis]} is {here}, and was {seen_there}"
 
         length = mean_edge_length(simulation.mesh)
         if not self.edge_length[0] / FINENESS <= length <= self.edge_length[1] * FINENESS:

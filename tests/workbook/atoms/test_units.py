@@ -65,6 +65,10 @@ def test_i_pi_s_pdb(tmp_path):
         ("dipole_units=bohr E = -76.4 a.u.", 1),
         ("Bohr's model of Fe_{2}O_{3}, excited at 500 nm", 1),
         ("NM-102, a dye", 1),
+        ("H2 units=au", BOHR),
+        ("water (bohr) units=bohr", BOHR),
+        ("from the Bohr institute units=angstrom", 1),
+        ("energies in a.u.", 1),
     ],
 )
 def test_units_in_words(tmp_path, comment, unit):
@@ -79,6 +83,7 @@ def test_units_in_words(tmp_path, comment, unit):
         (CUBE + " positions{angstrom} cell{inch}", "'inch' is unknown"),
         (CUBE + " forces{atomic_unit} cell{atomic_unit}", "forces, and no positions"),
         ("geometry in bohr, converted to Angstrom", "both bohr and Angstrom"),
+        *((words, "may mean .* Bohr") for words in ("water in bohr", "water [Bohr]", "Bohr units", "H2 in a.u.")),
         ("# CELL{H}: 1 2 3 positions{angstrom}", "9 as H"),
     ],
 )

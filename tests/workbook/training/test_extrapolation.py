@@ -66,11 +66,11 @@ def test_a_mesh_that_is_refined_along_one_axis_is_refused(cases):
 def test_a_body_that_moved_inside_its_far_field_is_refused(cases):
     write_grid("grid.vtu", 21, size=2.0, corner=(-1, -1))
     mesh = meshio.read("grid.vtu")
-    for name, shift in (("body", 0), ("near", 0.2), ("moved", 5)):
+    for name, shift in (("body", 0), ("near", 0.2), ("moved", 0.6)):
         meshio.Mesh(20 * mesh.points**5 + [shift, 0, 0], mesh.cells, mesh.point_data).write(f"{name}.vtu")
     run("--mesh body.vtu --targets p --steps 1")
     assert len(predict("run.pt", "near.vtu")["p"]) == 441
-    with pytest.raises(ValueError, match="median x is 5, and their middle half was at -0.625 to 0.625"):
+    with pytest.raises(ValueError, match="median x is 0.6, and was 0"):
         predict("run.pt", "moved.vtu")
 
 

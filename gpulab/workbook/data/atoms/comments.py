@@ -30,9 +30,12 @@ POSITIONS_IN = r"(?i)\b(?:coord[a-z]*|positions|geometry)\W+(?:in\W+)?"
 UNITS_IN_WORDS = {
     POSITIONS_IN + r"(bohr|a\.u\.|atomic.unit)": "bohr",
     POSITIONS_IN + r"(nm\b|nanomet)": "nm",
-    r"(?i)\b(length_|pos_|positions?_)?units?\W+(in\W+)?bohr|^\W*(in )?bohrs?\W*$": "bohr",
+    r"(?i)\b(length_|pos_|positions?_)?units?\W+(in\W+)?(bohr|a\.?u\b)|^\W*(in )?bohrs?\W*$": "bohr",
     r"(?i)\b(length_|pos_|positions?_)?units?\W+(in\W+)?(nm\b|nanomet)": "nm",
 }
+
+# As in "water (bohr)" or "H2 in a.u.", but not "Hartree/Bohr", "Bohr's" or "energies in a.u.".
+MAY_MEAN_BOHR = re.compile(r"(?i)(?<![/*=\w])bohrs?\b(?!['^*]| magneton)|^(?!.*(energ|force|grad|dipole)).*\bin a\.u\.")
 
 
 def in_angstrom(unit: str) -> float:
@@ -66,6 +69,8 @@ def xyz_units(comment: str) -> tuple[float, float]:
             if "angstr" in comment.lower():
                 raise ValueError(f"its comment names both {unit} and Angstrom: leave only the unit of the positions")
             return UNITS[unit], UNITS[unit]
+    if MAY_MEAN_BOHR.search(comment) and "angstr" not in comment.lower():
+        raise ValueError("its comment may mean that the positions are in Bohr: add `units=bohr` or `units=angstrom`")
     return 1, 1
 
 
