@@ -124,11 +124,8 @@ class SchNet(RecordsSettings):
         systems = count_systems(batch, cell, pbc) if batch_size is None else batch_size
         if batch.is_cpu and not is_traced() and (batch >= systems).any():
             raise ValueError(f"batch names system {int(batch.max())}, but batch_size is {systems}")
-        return (
-            energies.new_zeros(systems)
-            .index_add(0, within_range("batch", batch.long(), systems), energies)
-            .to(positions.dtype)
-        )
+        batch = within_range("batch", batch.long(), systems)
+        return energies.new_zeros(systems).index_add(0, batch, energies).to(positions.dtype)
 
     def _search(self, positions: torch.Tensor, batch: Any, cell: Any, pbc: Any) -> Any:
         check_settings(self.neighbors, self.cutoff)  # either may have been changed
