@@ -61,7 +61,7 @@ class TorchLayerNorm(torch.autograd.Function):
 def correct_gradients(
     shape: Sequence[int], eps: float, torchs: Any, grads: Any
 ) -> tuple[torch.Tensor | None, ...] | None:
-    """A hook on torch's own backward pass, with the effect of `TorchLayerNorm`. It costs the host a fifth as much."""
+    """A hook on torch's own backward pass, with the effect of `TorchLayerNorm`. It costs the host half as much."""
     if not torch.is_grad_enabled() or grads[0] is None:
         return None
     node: Any = torch._C._current_autograd_node()

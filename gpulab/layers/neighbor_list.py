@@ -50,14 +50,16 @@ def parse_call(positions: Any, cell: Any, pbc: Any, batch: Any, *options: Any) -
     check_tensor("positions", positions, FLOATS)
     if positions.ndim != 2 or positions.shape[1] != 3:
         raise ValueError(f"positions must have shape (N, 3), N up to {MAX_ROWS:,}, got {tuple(positions.shape)}")
-    batch = None if batch is None else check_batch("batch", batch, positions)
+    if batch is not None:
+        check_batch("batch", batch, positions)
+        batch = batch.long()
     cell, pbc = parse_cell(positions, cell, pbc, batched=batch is not None)
     dtype = search_dtype(positions.dtype)
     return Call(positions.to(dtype), cell, pbc, batch, *parse_options(dtype, *options))
 
 
 def search_afresh(call: Call) -> tuple[torch.Tensor, ...]:
-    if needs_plain_torch(call):
+    if needs_plain_torch(call):  # the op does this too, but not for meta tensors
         return with_derivatives(call, neighbor_list_op(*detached(call)))
     return neighbor_list_op(*call)
 

@@ -40,9 +40,10 @@ def require(holds: torch.Tensor, message: str) -> None:
         holds = torch.func.debug_unwrap(holds)  # `vmap` cannot assert, so look at its whole batch
     elif torch._C._are_functorch_transforms_active():
         return
-    if holds.is_cpu and not is_traced() and not holds.all():
+    if is_traced() or not holds.is_cpu:
+        torch._assert_async(holds.all(), message)
+    elif not holds.all():
         raise ValueError(message)
-    torch._assert_async(holds.all(), message)
 
 
 def within_range(name: str, indices: torch.Tensor, size: int) -> torch.Tensor:

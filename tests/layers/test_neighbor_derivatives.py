@@ -164,3 +164,8 @@ def test_a_saved_search_has_every_derivative(save, options):
     saved = SAVED[save](Energy(**options), (POSITIONS + 1, CELLS))
     for transform in (by_autograd, *(TRANSFORMS[name] for name in ("forward mode", "jacfwd", "grad", "hessian"))):
         torch.testing.assert_close(*(transform(f)(POSITIONS, CELLS) for f in (saved, brute_force)))
+
+
+def test_forces_by_grad_have_a_shape_on_meta_tensors():
+    forces = grad(lambda positions: neighbor_list(positions, CUTOFF, max_pairs=8).distances.sum())
+    assert forces(POSITIONS.to("meta")).shape == POSITIONS.shape

@@ -24,11 +24,10 @@ def check_tensor(name: str, value: Any, dtypes: tuple[torch.dtype, ...], device:
         raise ValueError(f"{name} must be on {device} like the other inputs, got {value.device}")
 
 
-def check_batch(name: str, batch: Any, coordinates: torch.Tensor) -> torch.Tensor:
+def check_batch(name: str, batch: Any, coordinates: torch.Tensor) -> None:
     check_tensor(name, batch, INTEGERS, coordinates.device)
     if batch.shape != coordinates.shape[:1]:
         raise ValueError(f"{name} must have shape ({len(coordinates)},), got {tuple(batch.shape)}")
-    return batch.long()
 
 
 def check_length(name: str, value: Any, dtype: torch.dtype = torch.float64, allow_zero: bool = True) -> float:
@@ -62,7 +61,7 @@ def check_values(name: str, coordinates: torch.Tensor, batch_name: str, batch: t
 def assert_values(name: str, coordinates: torch.Tensor, batch_name: str, batch: torch.Tensor | None) -> None:
     """The same checks for a call that must not wait. The device makes them, as it does for an index out of range."""
     if len(coordinates):
-        largest = torch.linalg.vector_norm(coordinates, torch.inf)  # one kernel, where `isfinite().all()` takes five
+        largest = torch.linalg.vector_norm(coordinates, torch.inf)  # one pass, where `isfinite().all()` takes several
         torch._assert_async(largest < torch.inf, f"{name} must be finite")
         if batch is not None:
             torch._assert_async(batch.min() >= 0, f"{batch_name} must not be negative")

@@ -6,8 +6,7 @@ import numpy as np
 import torch
 from scipy.spatial import KDTree
 
-from gpulab.workbook.measure.check_inputs import as_array as as_array
-from gpulab.workbook.measure.check_inputs import as_coordinates, as_flags, as_integers, as_points, as_reach
+from gpulab.workbook.measure.check_inputs import as_array, as_coordinates, as_flags, as_integers, as_points, as_reach
 
 
 def rounding(values: Any) -> float:

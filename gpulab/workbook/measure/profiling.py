@@ -20,8 +20,8 @@ WAITS, COPIES, PYTHON, REST = "host waits", "copies", "Python and other librarie
 WAITING = r"cu(da)?(Stream|Device|Event|Ctx)Synchronize|aten::(item|_local_scalar_dense)$"
 COPYING = r"aten::(copy_|to|_to_copy|clone|contiguous|reshape|flatten)$"
 # Ops whose answer the host must read. On a GPU, each call drains the queue.
-ASSERTION = "aten::_assert_async"  # it reads its value only on a CPU
 READS_BACK = ("aten::_local_scalar_dense", "aten::nonzero", "aten::equal", "aten::_unique2", "aten::masked_select")
+ASSERTION = "aten::_assert_async"  # it reads its value only on a CPU
 
 
 @dataclass(repr=False)

@@ -7,7 +7,8 @@ import numpy as np
 import torch
 
 from gpulab.workbook.lockstep.counts import Counts
-from gpulab.workbook.measure.checks import as_array, check_close
+from gpulab.workbook.measure.check_inputs import as_array
+from gpulab.workbook.measure.checks import check_close
 
 Inputs = dict[str, Any]
 Slips = Iterator[tuple[str, Any]]

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from gpulab.workbook.lessons.exercises.exercise import UNWRITTEN, Exercise, Inputs
-from gpulab.workbook.measure.checks import as_array
+from gpulab.workbook.measure.check_inputs import as_array
 
 FLOAT32_TOLERANCE = 1e-6
 

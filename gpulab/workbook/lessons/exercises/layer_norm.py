@@ -21,7 +21,8 @@ from gpulab.workbook.lessons.exercises.exercise import (
 )
 from gpulab.workbook.lockstep.counts import Counts
 from gpulab.workbook.lockstep.kernels import run_kernel
-from gpulab.workbook.measure.checks import as_array, check_close
+from gpulab.workbook.measure.check_inputs import as_array
+from gpulab.workbook.measure.checks import check_close
 
 Moments = tuple[int, float, float]
 RMS_WIDTH = 40  # more than a warp, and a whole number of sectors

@@ -21,7 +21,7 @@ from gpulab.workbook.lessons.exercises.exercise import (
 )
 from gpulab.workbook.lockstep.counts import Counts
 from gpulab.workbook.lockstep.kernels import run_kernel
-from gpulab.workbook.measure.checks import as_array
+from gpulab.workbook.measure.check_inputs import as_array
 
 
 class ImagesNeeded(Exercise):

@@ -10,7 +10,7 @@ from matplotlib.patches import Circle, Rectangle
 from scipy.spatial import KDTree
 
 from gpulab.workbook.lockstep.run import Run
-from gpulab.workbook.measure.checks import as_array
+from gpulab.workbook.measure.check_inputs import as_array
 from gpulab.workbook.measure.report import note
 from gpulab.workbook.measure.timing import Timings
 from gpulab.workbook.show.plots import COLORS, literal, plot_relative, show

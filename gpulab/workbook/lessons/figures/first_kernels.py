@@ -8,7 +8,7 @@ import torch
 from matplotlib.axes import Axes
 from matplotlib.patches import Circle, Rectangle
 
-from gpulab.workbook.measure.checks import as_array
+from gpulab.workbook.measure.check_inputs import as_array
 from gpulab.workbook.show.colors import COLORS
 from gpulab.workbook.show.plots import literal
 
