@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import gpulab
-from gpulab.models.pair_checks import check_pairs, check_settings, is_neighbor_list, settings_of
+from gpulab.models.pair_checks import check_pairs, check_result, check_settings, is_neighbor_list, settings_of
 from gpulab.models.piecewise import AddRows, GatherRows
 from gpulab.models.precision import HALVES, in_float32, product_dtype, safe_piece_size, widened
 from gpulab.models.settings import RecordsSettings
@@ -134,9 +134,7 @@ class SchNet(RecordsSettings):
         options = {} if pbc is None else {"pbc": pbc}
         with torch.profiler.record_function("neighbor search"):
             pairs = self.neighbors(positions, cell=cell, batch=batch, **options)
-        needs_forces = positions.requires_grad and torch.is_grad_enabled()
-        if needs_forces and not pairs.distances.requires_grad and pairs.distances.numel():
-            raise ValueError("neighbors returned distances that autograd cannot follow, so every force would be zero")
+        check_result(pairs, positions)
         return pairs
 
     def _check_atoms(self, atomic_numbers: torch.Tensor, positions: torch.Tensor) -> None:

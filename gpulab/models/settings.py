@@ -1,8 +1,15 @@
 """Weights give the right result only with the settings that they were trained with, so a `state_dict` records those."""
 
+import math
 from typing import Any
 
 from torch import nn
+
+
+def agree(saved: Any, own: Any) -> bool:
+    if isinstance(saved, float) and isinstance(own, float):
+        return math.isclose(saved, own, rel_tol=1e-6)  # one may have passed through float32
+    return saved is None or own is None or saved == own
 
 
 class RecordsSettings(nn.Module):
@@ -24,7 +31,7 @@ class RecordsSettings(nn.Module):
         differences = [
             f"{name}={saved[name]!r}, but this {type(self).__name__} has {name}={own!r}"
             for name, own in self._settings().items()
-            if own is not None and saved.get(name) not in (None, own)
+            if not agree(saved.get(name), own)
         ]
         if differences:
             raise RuntimeError(

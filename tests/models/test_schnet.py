@@ -85,6 +85,76 @@ def test_a_function_is_checked_where_its_pairs_cannot_be_read(wrap):
         energy_with(cutoff=2.0)
 
 
+def altered(change):
+    def search(positions, **system):
+        pairs = neighbor_list(positions, 3.0, **system)
+        edge_index, distances = change(pairs.edge_index, pairs.distances)
+        return SimpleNamespace(edge_index=edge_index, distances=distances)
+
+    return search
+
+
+@pytest.mark.parametrize("name", SYSTEMS)
+@pytest.mark.parametrize(
+    "change, fault",
+    [
+        (lambda edges, distances: (edges.repeat(1, 2), distances.repeat(2)), "too many"),
+        (lambda edges, distances: (edges, distances / 10), "too many|Check their unit"),
+        (lambda edges, distances: (edges, distances**2), "missing or too long"),
+        (lambda edges, distances: (edges, distances[:, None]), r"distances as \(E,\), got"),
+    ],
+    ids=["twice", "nanometers", "squared", "a column"],
+)
+def test_extra_pairs_and_wrong_distances_are_refused(change, fault, name):
+    positions, system = SYSTEMS[name]()
+    with pytest.raises(ValueError, match=fault):
+        SchNet(8, 1, 4, 3.0, altered(change))(torch.ones(len(positions), dtype=torch.int64), positions, **system)
+
+
+@pytest.mark.parametrize("forgotten", ["batch", "pbc"])
+def test_a_search_that_forgets_an_argument_is_refused(forgotten):
+    def search(positions, cell, **rest):
+        return neighbor_list(positions, 3.0, cell=cell, **rest | {forgotten: None})
+
+    model, numbers = SchNet(8, 1, 4, 3.0, search), torch.ones(60, dtype=torch.int64)
+    with pytest.raises(ValueError, match="too many"):
+        model(numbers, 6 * rand(60, 3), torch.arange(60) % 2, 6 * torch.eye(3), (True, True, False))
+
+
+def test_a_pair_that_lacks_one_direction_is_found_at_any_atom_of_a_large_system():
+    def without_one(edges, distances):
+        kept = torch.arange(len(distances)) != 1001
+        return edges[:, kept], distances[kept]
+
+    chain = 2 * torch.arange(3000.0)[:, None] * torch.eye(3)[0]
+    with pytest.raises(ValueError, match="some are missing"):
+        SchNet(8, 1, 4, 3.0, altered(without_one))(torch.ones(3000, dtype=torch.int64), chain)
+
+
+def test_a_cutoff_that_is_two_percent_short_is_refused():
+    model = SchNet(8, 1, 4, 3.0, WRAPPERS["function"]({"cutoff": 2.94}))
+    with pytest.raises(ValueError, match="some are missing"):
+        model(torch.ones(100, dtype=torch.int64), 6 * rand(100, 3))
+
+
+def test_a_search_that_returns_a_tuple_is_told_what_to_return():
+    model = SchNet(8, 1, 4, 3.0, lambda positions, **_: tuple(neighbor_list(positions, 3.0)))
+    with pytest.raises(TypeError, match="an object with the tensors edge_index and distances"):
+        model(torch.ones(4, dtype=torch.int64), rand(4, 3))
+
+
+def test_a_search_in_bfloat16_is_not_refused():
+    model = SchNet(8, 1, 4, 3.0, altered(lambda edges, distances: (edges, distances.bfloat16())))
+    assert model(torch.ones(200, dtype=torch.int64), 8 * rand(200, 3)).isfinite()
+
+
+def test_torch_func_by_the_weights_takes_positions_that_require_grad():
+    model, atoms = SchNet(8, 1, 4, 3.0), (torch.ones(4, dtype=torch.int64), rand(4, 3).requires_grad_())
+    weights = dict(model.named_parameters())
+    gradients = torch.func.grad(lambda weights: torch.func.functional_call(model, weights, atoms).sum())(weights)
+    torch.testing.assert_close(tuple(gradients.values()), torch.autograd.grad(model(*atoms), list(weights.values())))
+
+
 def test_a_cap_is_found_in_one_dense_molecule_among_lone_atoms():
     def capped(positions, cell, batch):
         pairs = with_scipy(positions, cell, batch)
@@ -130,6 +200,8 @@ def test_distances_without_a_gradient_are_refused_where_there_could_be_forces():
     assert model(numbers, positions).isfinite()
     with pytest.raises(ValueError, match="every force would be zero"):
         model(numbers, positions.requires_grad_())
+    with torch.no_grad():
+        assert model(numbers, positions).isfinite()
 
 
 def test_a_partial_may_have_its_own_pbc_or_its_own_unit():

@@ -74,3 +74,9 @@ def test_settings_that_the_weights_do_not_depend_on_may_differ(options):
     for saved, loaded in ((mesh(), mesh(**options)), (mesh(**options), mesh())):
         loaded.load_state_dict(saved.state_dict())
         assert same_weights(saved, loaded)
+
+
+def test_a_cutoff_that_passed_through_float32_is_the_same():
+    saved, loaded = atoms(cutoff=torch.tensor(4.1).item()), atoms(cutoff=4.1)
+    loaded.load_state_dict(saved.state_dict())
+    assert same_weights(saved, loaded)

@@ -42,6 +42,8 @@ def check_op(name, args, options, tensors):
         raise RuntimeError(f'"{name}_cuda" not implemented for {args[0].dtype}')
     if name == "native_layer_norm" and len({tensor.dtype for tensor in tensors}) > 1:
         raise RuntimeError("CUDA's layer_norm takes one dtype")
+    if name == "_assert_async" and len(args) > 1 and len(args[1].encode()) >= 255:
+        raise RuntimeError("Message length must be smaller than 255")
     by_mask = name in INDEXING and any(index.dtype == torch.bool for index in tensors_in(args[1]))
     if name in READS_BACK or by_mask or (name == "repeat_interleave" and options.get("output_size") is None):
         wait(name)
