@@ -217,7 +217,7 @@ class LayerNorm(torch.nn.LayerNorm):
         if not (tracing := torch.jit.is_tracing()):  # a trace would record the sizes that are read here
             self._check_input(x, weight)
         backend = self.backend_for(x)
-        if in_forward_mode() or is_transformed(x, weight, bias) or is_saved_with_derivatives():
+        if in_forward_mode() or is_transformed(x, weight, bias) or (backend == "torch" and is_saved_with_derivatives()):
             return written_out(x, shape, weight, bias, self.eps)
         if backend == "torch" and torch_suffices(x, shape, weight, bias):
             return torch_layer_norm(x, shape, weight, bias, self.eps)

@@ -21,6 +21,9 @@ def standardized(x: torch.Tensor, axes: tuple[int, ...], eps: float) -> tuple[to
 
 
 def written_out(x: torch.Tensor, shape: Sequence[int], weight: Any, bias: Any, eps: float) -> torch.Tensor:
+    if torch.jit.is_tracing():  # a trace keeps no check of ours, so give it an op that fails on another size
+        for axis, size in enumerate(shape, -len(shape)):
+            x = x.unflatten(axis, (size,))
     y, _ = standardized(x, tuple(range(-len(shape), 0)), eps)
     y = y if weight is None else y * weight
     return (y if bias is None else y + bias).to(x.dtype)

@@ -217,6 +217,16 @@ def test_higher_derivatives_in_harder_settings(run):
     check_higher_orders(randomized(LayerNorm(7, dtype=torch.float64)), rand(4, 7, dtype=torch.float64), 1e-12, run)
 
 
+@pytest.mark.filterwarnings("ignore:.*torch.jit:DeprecationWarning")
+@pytest.mark.parametrize("affine", [True, False])
+def test_a_trace_refuses_another_shape(affine):
+    traced = torch.jit.trace(LayerNorm((2, 3), elementwise_affine=affine), rand(4, 2, 3))
+    check_close(traced(x := rand(5, 6, 2, 3)), nn.functional.layer_norm(x.double(), (2, 3)), 1e-5)
+    for shape in ((4, 2, 1), (4, 1, 3), (4, 3, 2)):
+        with pytest.raises(RuntimeError, match="size"):
+            traced(rand(*shape))
+
+
 def test_an_export_for_inference_keeps_the_fused_op():
     with torch.no_grad():
         assert "aten.layer_norm" in str(torch.export.export(LayerNorm(7), (rand(4, 7),)))
