@@ -14,7 +14,10 @@ from gpulab.layers.structures import Structures
 __all__ = ["PointIndex"]
 
 INTEGER_OF_SIZE = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-CHANGED_UNSEEN = "a PointIndex's tensor was changed through .data or by a kernel. On CUDA, make a new index after that"
+CHANGED_UNSEEN = (
+    "a PointIndex's tensor was changed through .data or by a kernel, such as a fused optimizer's. On CUDA, make a new "
+    "index after that, or make it from a tensor that requires grad"
+)
 
 
 def bits_of(tensor: torch.Tensor) -> torch.Tensor:

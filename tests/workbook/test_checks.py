@@ -209,3 +209,16 @@ def test_a_periodic_system_needs_a_real_cell_and_a_finite_cutoff(cell, cutoff):
 def test_a_small_unit_forgives_no_missing_pair():
     with pytest.raises(AssertionError, match="2 pairs missing"):
         check_periodic_neighbors(NO_PAIRS, NO_SHIFTS, 1e-13 * PAIR, 1e-13, CUBE, False)
+
+
+def test_slips_in_a_call_are_named():
+    pair, shifts, positions = torch.tensor([[0, 1], [1, 0]]), torch.tensor([[-1, 0, 0], [1, 0, 0]]), LINE[[0, 3]]
+    check_periodic_neighbors(pair, shifts, positions, 0.3, torch.eye(3), None)
+    with pytest.raises(ValueError, match="use check_neighbors"):
+        check_periodic_neighbors(pair, shifts, positions, 0.3, None, None)
+    with pytest.raises(ValueError, match=r"box must hold the sides, got shape \(3, 3\)"):
+        check_neighbors(pair, positions, 0.3, box=torch.eye(3))
+    with pytest.raises(AssertionError, match="padding"):
+        check_neighbors([[0, 1, -1], [1, 0, -1]], positions, 1.0)
+    with pytest.raises(TypeError, match="got NoneType"):
+        check_close(None, positions, 1e-6)

@@ -187,3 +187,10 @@ def test_huge_floats_are_not_taken_for_ids(tmp_path):
     density = np.array([2.0**52 + 1, 3e16, 7e16, 9e16])
     field = read_fields(save_square(tmp_path / "a.vtu", density=density), "density")["density"]
     np.testing.assert_allclose(field[:, 0], density, rtol=1e-7)
+
+
+@pytest.mark.parametrize("missing", [1e30, np.inf, np.nan])
+def test_a_mark_for_a_missing_id_does_not_hide_the_others(tmp_path, missing):
+    path = save_square(tmp_path / "a.vtu", id=np.array([2**24, 2**24 + 1, missing, missing]))
+    with pytest.raises(ValueError, match="pass dtype=torch.float64"):
+        read_fields(path, "id")

@@ -43,7 +43,8 @@ def check_length(name: str, value: Any, dtype: torch.dtype = torch.float64, allo
 
 def check_count(name: str, value: Any, least: int, most: int = MAX_ROWS) -> int:
     if isinstance(value, bool) or not isinstance(value, (int, numbers.Integral, torch.SymInt)):
-        raise TypeError(f"{name} must be an integer, got {type(value).__name__}")
+        remedy = ". Convert it with int()" if isinstance(value, torch.Tensor) else ""
+        raise TypeError(f"{name} must be an integer, got {type(value).__name__}{remedy}")
     if not least <= int(value) <= most:
         raise ValueError(f"{name} must be from {least} to {most:,}, got {value}")
     return int(value)

@@ -92,6 +92,7 @@ def write_vtu(source: FileName, fields: Mapping[str, torch.Tensor | np.ndarray],
     save = save_with_pyvista if has_polyhedra else save_with_meshio
     target = output.resolve()  # a link stays a link
     with draft_of(target) as draft:
+        draft = draft.with_suffix(".vtu")  # pyvista takes the format from it, and a link's target may have any
         save(contents, draft)
         add_mark(draft)
         check_replaceable(output)  # again, since a large mesh takes minutes

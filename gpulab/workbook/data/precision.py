@@ -22,10 +22,14 @@ def as_numpy(tensor: torch.Tensor) -> np.ndarray:
 
 
 def changes_ids(values: np.ndarray, rounded: np.ndarray) -> bool:
-    """MSH stores integers as floats, so whole numbers count as ids. A round or huge one is a quantity."""
-    if not np.array_equal(values, values.round(), equal_nan=True) or (np.abs(values) >= 2**53).any():
+    """MSH stores integers as floats, so whole numbers count as ids. Round ones are quantities, and so are huge ones,
+    unless all of those are one value, which marks a missing id."""
+    if not np.array_equal(values, values.round(), equal_nan=True):
         return False
-    return bool((values[(rounded != values) & ~np.isnan(values)] % 10).any())
+    sizes = np.abs(values)
+    if len(np.unique(sizes[sizes >= 2**53])) > 1:
+        return False
+    return bool((values[(rounded != values) & (sizes < 2**53)] % 10).any())
 
 
 def as_tensor(values: np.ndarray, dtype: torch.dtype, what: str) -> torch.Tensor:

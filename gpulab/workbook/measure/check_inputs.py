@@ -10,7 +10,10 @@ LONGEST = 1e150  # scipy and ASE square their distances, and float64 ends at 1e3
 
 def as_array(values: Any) -> np.ndarray:
     """Any tensor or array on the host, floats as float64."""
-    tensor = (values if isinstance(values, torch.Tensor) else torch.tensor(np.array(values))).detach().cpu()
+    try:
+        tensor = (values if isinstance(values, torch.Tensor) else torch.tensor(np.array(values))).detach().cpu()
+    except (TypeError, ValueError) as error:
+        raise TypeError(f"expected one tensor or array of numbers, got {type(values).__name__}") from error
     return (tensor.double() if tensor.is_floating_point() else tensor).numpy(force=True)
 
 

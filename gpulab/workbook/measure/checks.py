@@ -115,6 +115,8 @@ def shorten(values: list[Any]) -> str:
 
 def check_rows(found: np.ndarray, reference: np.ndarray, required: np.ndarray, peer: str) -> None:
     """`found` must hold each required row of `reference` once, and may hold its other rows."""
+    if (found[:, 0] < 0).any():
+        raise AssertionError("a pair has a negative index. If that is padding, pass only the first num_pairs pairs")
     both = np.concatenate([found, reference])
     order = np.lexsort(both.T[::-1])
     labels = np.empty(len(both), np.int64)
@@ -148,7 +150,9 @@ def check_neighbors(edge_index: Any, positions: Any, cutoff: float, *, box: Any 
     cutoff = as_reach(cutoff, "cutoff", positions)
     if box is not None:
         box = as_coordinates(box, "box")
-        if box.shape not in ((), (1,), positions.shape[1:]) or not (box > 0).all() or (box < 2 * cutoff).any():
+        if box.shape not in ((), (1,), positions.shape[1:]):
+            raise ValueError(f"box must hold the sides, got shape {box.shape}. check_periodic_neighbors takes a cell")
+        if not (box > 0).all() or (box < 2 * cutoff).any():
             raise ValueError(
                 f"box must hold sides of at least twice the cutoff of {cutoff:g}, since scipy finds only an atom's "
                 f"nearest image, got {box.tolist()}. check_periodic_neighbors takes any cell"
@@ -172,7 +176,9 @@ def check_periodic_neighbors(
     cutoff = as_reach(cutoff, "cutoff", positions)
     if cutoff == np.inf:
         raise ValueError("cutoff must be finite. Without a cell, check_neighbors takes an infinite one")
-    atoms = Atoms(positions=positions, cell=as_coordinates(cell, "cell"), pbc=as_array(pbc))
+    if cell is None:
+        raise ValueError("cell is None. For a system without one, use check_neighbors")
+    atoms = Atoms(positions=positions, cell=as_coordinates(cell, "cell"), pbc=True if pbc is None else as_array(pbc))
     periodic = atoms.cell.array[atoms.pbc]
     if len(periodic) and np.linalg.matrix_rank(periodic) < len(periodic):  # ASE would make up the missing vectors
         raise ValueError(f"the cell's periodic vectors must be independent, got {periodic.tolist()}")

@@ -25,7 +25,7 @@ def describe_error(name: str, predicted: torch.Tensor, truth: torch.Tensor) -> s
 def check_output(output: Path, inputs: list[Path]) -> None:
     for file in inputs:
         if same_file(output, file):
-            raise ValueError(f"writing {output} would overwrite {file}, which is an input")
+            raise ValueError(f"writing {output} would overwrite {file}, which is an input or the checkpoint")
 
 
 def same_file(first: Path, second: Path) -> bool:

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from gpulab.workbook.data.meshes import Mesh
@@ -20,6 +21,11 @@ Range = torch.Tensor  # (2, C): each component's lowest value, and its highest
 
 def range_of(values: torch.Tensor) -> Range:
     return torch.stack([values.amin(0), values.amax(0)])
+
+
+def median_of(points: torch.Tensor) -> torch.Tensor:
+    """`(1, D)`. Torch's is the lower of two middle values, which on a coarse grid is half a cell off."""
+    return torch.from_numpy(np.median(points.numpy(), axis=0, keepdims=True))
 
 
 def body_size(points: torch.Tensor) -> float:
@@ -80,7 +86,7 @@ class Ranges(NamedTuple):
         return cls(
             range_of(torch.cat([mesh.points for mesh in meshes])),
             {name: range_of(torch.cat(tensors)) for name, tensors in fields.items()},
-            range_of(torch.stack([mesh.points.median(0).values for mesh in meshes])),
+            range_of(torch.cat([median_of(mesh.points) for mesh in meshes])),
             max(body_size(mesh.points) for mesh in meshes),
             range_of(torch.tensor([mean_edge_length(mesh) for mesh in meshes], dtype=torch.float64)),
             {name: min(map(variation, tensors)) for name, tensors in fields.items()},
@@ -94,7 +100,7 @@ class Ranges(NamedTuple):
             for column in is_outside(values, seen, margin).nonzero()[:, 0]:
                 yield f"{names[column]} is {in_words(values[:, column])}, and was {in_words(seen[:, column])}"
 
-        median = simulation.mesh.points.median(0, keepdim=True).values
+        median = median_of(simulation.mesh.points)
         for axis in is_outside(median, self.median, MARGIN * self.body_size).nonzero()[:, 0]:
             here, seen_there = in_words(median[:, axis]), in_words(self.median[:, axis])
             yield f"the nodes' median {'xyz'[axis]} is {here}, and was {seen_there}"

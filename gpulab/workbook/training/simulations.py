@@ -45,7 +45,10 @@ def read_simulation(file: FileName, names: Sequence[str]) -> Simulation:
 def check_fits(simulation: Simulation, dimensions: int, components: dict[str, int], other: FileName) -> None:
     """One model has one number of coordinates, and one number of components for each field."""
     if (found := simulation.mesh.points.shape[1]) != dimensions:
-        raise ValueError(f"{simulation.file} is {found}-D, and {other} is {dimensions}-D")
+        raise ValueError(
+            f"{simulation.file} is {found}-D, and {other} is {dimensions}-D. "
+            "A mesh is 2-D only if all its points have exactly the same z"
+        )
     for name, values in simulation.fields.items():
         if values.shape[1] != components[name]:
             raise ValueError(

@@ -75,6 +75,11 @@ def test_poscar_names_and_selective_dynamics(tmp_path, name):
     assert_same(read(tmp_path, name, None)[0], atoms)
 
 
+def test_a_poscar_that_counts_too_few_atoms_is_refused(tmp_path):
+    with pytest.raises(ValueError, match="more atoms than the 2 that it counts"):
+        read(tmp_path, "POSCAR", poscar(species="Fe O\n1 1"))
+
+
 def test_a_poscar_that_fortran_wrote():
     assert read_structure(FILES / "fortran_exponent.poscar").positions.tolist() == [[0, 0, 0], [2, 2, 2]]
 

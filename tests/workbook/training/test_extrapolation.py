@@ -13,6 +13,7 @@ VERSION_2 = Path(__file__).with_name("written_by_0_2_0.pt")  # trained on `write
 NEAR = [
     {"size": 8.5},
     {"side": 10, "size": 9.0},
+    {"side": 9, "size": 8.75},
     {"size": 5.0},
     {"side": 16},
     {"side": 5},

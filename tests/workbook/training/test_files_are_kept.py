@@ -149,3 +149,11 @@ def test_a_flipped_bit_anywhere_is_refused_or_harmless(tmp_path):
         else:
             assert state.pop("weights").tolist() == weights.tolist()
             assert state == {"format": "gpulab-checkpoint", "version": 3}
+
+
+@pytest.mark.parametrize("name", ["blob", "blob.vtk"])
+def test_polyhedra_are_written_as_vtu_whatever_a_link_points_to(tmp_path, name):
+    cells.Polyhedron().save(source := tmp_path / "case.vtu")
+    (link := tmp_path / "out.vtu").symlink_to(tmp_path / name)
+    write_vtu(source, {"id": np.arange(4)}, link)
+    assert link.is_symlink() and pyvista.read(link, force_ext=".vtu")["id"].tolist() == [0, 1, 2, 3]

@@ -26,16 +26,22 @@ IPI_OTHER_QUANTITY = re.compile(r"\b(?!cell\{)([a-zE][a-z_]+)\{[^}]*\}")
 IPI_CELL = re.compile(r"CELL[(\[{](\w+)[)\]}]:?((?:\s*[-+.\d][-+.\deE]*)*)")
 IPI_CELL_SIZES = {"abcABC": 6, "H": 9, "GENH": 9}
 # As in "units=bohr", "Coordinates in Bohr" or just "bohr". "Gradient in Hartree/Bohr" says nothing of the positions.
-POSITIONS_IN = r"(?i)\b(?:coord[a-z]*|positions|geometry)\W+(?:in\W+)?"
+POSITIONS_IN = r"\b(coord[a-z]*|positions|geometry|(length|pos|positions?)[_ ]units?)\W+(in\W+)?"
+UNITS_ARE = r"(?<!wavelength )\bunits?\W+(in\W+)?"
+ATOMIC_UNITS = r"(a\.u\b|(?-i:au|AU)\b|atomic.unit)"  # those of any quantity. "Au" is gold.
 UNITS_IN_WORDS = {
-    POSITIONS_IN + r"(bohr|a\.u\.|atomic.unit)": "bohr",
-    POSITIONS_IN + r"(nm\b|nanomet)": "nm",
-    r"(?i)\b(length_|pos_|positions?_)?units?\W+(in\W+)?(bohr|a\.?u\b)|^\W*(in )?bohrs?\W*$": "bohr",
-    r"(?i)\b(length_|pos_|positions?_)?units?\W+(in\W+)?(nm\b|nanomet)": "nm",
+    rf"({POSITIONS_IN}|{UNITS_ARE})bohr|{POSITIONS_IN}{ATOMIC_UNITS}|^\W*(in )?bohrs?\W*$": "bohr",
+    rf"({POSITIONS_IN}|{UNITS_ARE})((?-i:nm)\b|nanomet)": "nanometer",
+    rf"({POSITIONS_IN}|{UNITS_ARE})((?-i:pm)\b|picomet)": "picometer",
 }
 
-# As in "water (bohr)" or "H2 in a.u.", but not "Hartree/Bohr", "Bohr's" or "energies in a.u.".
-MAY_MEAN_BOHR = re.compile(r"(?i)(?<![/*=\w])bohrs?\b(?!['^*]| magneton)|^(?!.*(energ|force|grad|dipole)).*\bin a\.u\.")
+# As in "water (bohr)", "H2 in a.u." or "in nm", but not "Hartree/Bohr", "Bohr's", "energies in a.u." or "at 500 nm".
+NO_OTHER_QUANTITY = r"^(?!.*(energ|force|grad|dipole|time|wavelength|\bE\s*=)).*"
+MAY_NAME_THE_UNIT = [
+    r"(?<![/*=\w])(?<!per )(?<!/ )bohrs?\b(?!['^*]| magneton)",
+    rf"{NO_OTHER_QUANTITY}((\bin |{UNITS_ARE}|[(\[]){ATOMIC_UNITS}|atomic.unit)",
+    rf"{NO_OTHER_QUANTITY}(^|\bin |[(\[])((?-i:nm|pm)\b|nanomet|picomet)",
+]
 
 
 def in_angstrom(unit: str) -> float:
@@ -65,12 +71,15 @@ def xyz_units(comment: str) -> tuple[float, float]:
             )
         return units
     for pattern, unit in UNITS_IN_WORDS.items():
-        if re.search(pattern, comment):
+        if re.search(pattern, comment, re.IGNORECASE):
             if "angstr" in comment.lower():
                 raise ValueError(f"its comment names both {unit} and Angstrom: leave only the unit of the positions")
-            return UNITS[unit], UNITS[unit]
-    if MAY_MEAN_BOHR.search(comment) and "angstr" not in comment.lower():
-        raise ValueError("its comment may mean that the positions are in Bohr: add `units=bohr` or `units=angstrom`")
+            return in_angstrom(unit), in_angstrom(unit)
+    if "angstr" not in comment.lower() and re.search("|".join(MAY_NAME_THE_UNIT), comment, re.IGNORECASE):
+        raise ValueError(
+            "its comment may mean that the positions are in Bohr or another unit: add `units=angstrom`, "
+            "or the same with bohr, nm or pm"
+        )
     return 1, 1
 
 

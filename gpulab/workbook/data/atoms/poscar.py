@@ -53,5 +53,8 @@ def load_poscar(path: Path) -> Atoms:
     rows = list(itertools.takewhile(lambda row: len(row.split()) >= 3, body[modes : modes + sum(counts)]))
     if len(rows) < sum(counts):
         raise ValueError(f"it is cut short: it promises {sum(counts):,} atoms, and {len(rows):,} have coordinates")
+    after = " ".join(body[modes + len(rows) :][:1])  # velocities would follow a blank line or a heading
+    if re.match(r"(\s*[-+.\d][-+.\deEdD]*(\s|$)){3}", after):
+        raise ValueError(f"it has coordinates for more atoms than the {sum(counts):,} that it counts")
     lines = [*header, " ".join(symbols), " ".join(map(str, counts)), *body[:modes], *rows]
     return first_frame([plain_exponents(line) for line in lines], "vasp")
