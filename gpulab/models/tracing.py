@@ -42,7 +42,7 @@ def require(holds: torch.Tensor, message: str) -> None:
         return
     if is_traced() or not holds.is_cpu:
         torch._assert_async(holds.all(), message)
-    elif not holds.all():
+    elif not holds.numpy().all():  # through torch, a profile would count a host wait that a GPU does not have
         raise ValueError(message)
 
 
