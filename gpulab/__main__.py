@@ -1,3 +1,3 @@
-from gpulab.cli import main
+from gpulab.commands.cli import main
 
 raise SystemExit(main())

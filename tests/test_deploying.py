@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import gpulab
-from gpulab.export import export_layer
+from gpulab.commands.export import export_layer
 from gpulab.models import MeshGraphNet, SchNet
 from tests.helpers import ROOT, rand, run_python
 

@@ -11,7 +11,7 @@ import pytest
 from gpulab import bundle
 from gpulab.benchmarks import layer_norm
 from gpulab.benchmarks.runner import Workload
-from gpulab.cli import main
+from gpulab.commands.cli import main
 from gpulab.saving import create_file
 from gpulab.workbook import load_results
 from gpulab.workbook.data import structures

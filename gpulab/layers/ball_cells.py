@@ -18,7 +18,8 @@ from gpulab.layers.search.cells import (
     sort_keys,
     start_scan,
 )
-from gpulab.layers.search.launch import KERNEL_OPTIONS, launch, per_precision, set_fields
+from gpulab.layers.search.compiling import KERNEL_OPTIONS, per_precision
+from gpulab.layers.search.launch import launch, set_fields
 from gpulab.layers.search.packs import (
     LANES,
     lanes_within,

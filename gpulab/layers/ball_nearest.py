@@ -10,7 +10,7 @@ import torch
 import warp as wp
 
 from gpulab.layers.balls import Found, balls_struct, overflow_scale
-from gpulab.layers.search.launch import KERNEL_OPTIONS, per_precision
+from gpulab.layers.search.compiling import KERNEL_OPTIONS, per_precision
 from gpulab.layers.search.packs import (
     LANES,
     lanes_between,

@@ -13,7 +13,8 @@ from gpulab.layers.clouds import Cloud, Rows, as_rows, check_rows
 from gpulab.layers.point_index import structures_of
 from gpulab.layers.search.checks import MAX_ROWS
 from gpulab.layers.search.cpu import allocate
-from gpulab.layers.search.launch import OP_NAMESPACE, launch, on_cuda_path, set_fields
+from gpulab.layers.search.devices import on_cuda_path
+from gpulab.layers.search.launch import OP_NAMESPACE, launch, set_fields
 from gpulab.layers.search.memory import fits, too_large
 from gpulab.layers.search.tally import mean_count, new_tally, pair_budget, read_total, too_many_pairs
 from gpulab.layers.search.tree import curve_order

@@ -6,7 +6,9 @@ from typing import Any
 import torch
 import warp as wp
 
-from gpulab.layers.search.launch import on_cuda_path, per_precision, set_fields
+from gpulab.layers.search.compiling import per_precision
+from gpulab.layers.search.devices import on_cuda_path
+from gpulab.layers.search.launch import set_fields
 from gpulab.layers.search.tree import count_up
 
 CACHED_POINTS = 2**18  # so many points fit in a CPU's cache, with their cells or their tree

@@ -13,7 +13,7 @@ from gpulab.layers.search.checks import (
     check_values,
     search_dtype,
 )
-from gpulab.layers.search.launch import on_cuda_path
+from gpulab.layers.search.devices import on_cuda_path
 
 SPARE_SYSTEMS = {"points": 0, "queries": 1}  # after the last one. There are two, so that padding never finds padding.
 

@@ -8,7 +8,8 @@ import torch
 import warp as wp
 
 from gpulab.layers.search.checks import FLOATS, INTEGERS, check_tensor, holds_real_values, search_dtype
-from gpulab.layers.search.launch import KERNEL_OPTIONS, launch, set_fields
+from gpulab.layers.search.compiling import KERNEL_OPTIONS
+from gpulab.layers.search.launch import launch, set_fields
 
 MAX_IMAGES = 2**24  # of the cell, around one atom
 WORD_BITS = 63  # of an int64, without its sign

@@ -22,7 +22,7 @@ from gpulab.layers.neighbor_pairs import (
     read_candidate,
     xyz,
 )
-from gpulab.layers.search.launch import KERNEL_OPTIONS, per_precision
+from gpulab.layers.search.compiling import KERNEL_OPTIONS, per_precision
 from gpulab.layers.search.packs import load, load_wide, store
 from gpulab.layers.search.tally import give_up
 

@@ -43,8 +43,10 @@ from gpulab.layers.search.cells import (
     start_scan,
 )
 from gpulab.layers.search.checks import MAX_ROWS
+from gpulab.layers.search.compiling import KERNEL_OPTIONS, per_precision
 from gpulab.layers.search.cpu import allocate
-from gpulab.layers.search.launch import KERNEL_OPTIONS, launch, on_cuda_path, per_precision, set_fields
+from gpulab.layers.search.devices import on_cuda_path
+from gpulab.layers.search.launch import launch, set_fields
 from gpulab.layers.search.packs import LANES, lanes_within, load_wide, squared_distances, store_in_pack, take_lane
 from gpulab.layers.search.tally import LONG_ROW, budget_of, charge, give_up, pairs_of
 

@@ -18,7 +18,7 @@ from gpulab.layers.search.checks import (
     holds_real_values,
     search_dtype,
 )
-from gpulab.layers.search.launch import on_cuda_path
+from gpulab.layers.search.devices import on_cuda_path
 
 __all__ = ["NeighborList", "NeighborListResult", "neighbor_list"]
 

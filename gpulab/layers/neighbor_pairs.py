@@ -6,8 +6,10 @@ from typing import Any, NamedTuple
 import torch
 import warp as wp
 
+from gpulab.layers.search.compiling import KERNEL_OPTIONS, per_precision
 from gpulab.layers.search.cpu import allocate
-from gpulab.layers.search.launch import KERNEL_OPTIONS, launch, on_cuda_path, per_precision, set_fields
+from gpulab.layers.search.devices import on_cuda_path
+from gpulab.layers.search.launch import launch, set_fields
 from gpulab.layers.search.memory import fits, too_large
 from gpulab.layers.search.packs import load, load_wide, store
 from gpulab.layers.search.tally import budget_of, give_up, new_tally, pair_budget, read_total

@@ -8,7 +8,7 @@ import torch
 
 from gpulab.layers.clouds import Cloud, check_lengths, parse_cloud
 from gpulab.layers.search.checks import holds_real_values
-from gpulab.layers.search.launch import on_cuda_path
+from gpulab.layers.search.devices import on_cuda_path
 from gpulab.layers.structures import Structures
 
 __all__ = ["PointIndex"]

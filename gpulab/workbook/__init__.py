@@ -1,9 +1,10 @@
 """The lessons' tools: timing, profiling, checks and plots. They work on any torch code."""
 
+from gpulab.lockstep.kernels import run_kernel
+from gpulab.lockstep.run import lockstep
 from gpulab.workbook.data.meshes import read_fields, read_mesh, read_points
 from gpulab.workbook.data.structures import read_structure
-from gpulab.workbook.lockstep.kernels import run_kernel
-from gpulab.workbook.lockstep.run import lockstep
+from gpulab.workbook.drawing.plots import plot_bars, plot_breakdowns, plot_relative, show
 from gpulab.workbook.measure.checks import (
     check_ball_pairs,
     check_ball_query,
@@ -17,9 +18,7 @@ from gpulab.workbook.measure.profiling import breakdown
 from gpulab.workbook.measure.report import Table, note
 from gpulab.workbook.measure.results import load_results, recorded
 from gpulab.workbook.measure.timing import compare, copy_bandwidth, sweep
-from gpulab.workbook.old_paths import keep_old_paths
 from gpulab.workbook.session import start
-from gpulab.workbook.show.plots import plot_bars, plot_breakdowns, plot_relative, show
 
 __all__ = [
     "Table",
@@ -49,5 +48,3 @@ __all__ = [
     "start",
     "sweep",
 ]
-
-keep_old_paths()

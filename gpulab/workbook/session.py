@@ -5,10 +5,9 @@ import os
 
 import torch
 
-from gpulab.workbook.lockstep.kernels import run_kernel as run_kernel  # also importable from here
+from gpulab.workbook.drawing.plots import use_style
 from gpulab.workbook.measure.machine import hardware, pick_device
 from gpulab.workbook.measure.report import muted_stderr, note
-from gpulab.workbook.show.plots import use_style
 
 
 def start() -> torch.device:
@@ -21,7 +20,7 @@ def start() -> torch.device:
     with contextlib.suppress(ModuleNotFoundError):
         import warp as wp
 
-        from gpulab.layers.search.launch import compiling
+        from gpulab.layers.search.compiling import compiling
 
         wp.config.log_level = wp.LOG_WARNING
         wp.config.enable_backward = False  # halves the time to compile a cell's kernel

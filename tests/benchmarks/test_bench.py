@@ -6,11 +6,11 @@ import torch
 
 from gpulab.benchmarks import ball_query, layer_norm, meshgraphnet, neighbor_list
 from gpulab.benchmarks.runner import Workload, if_available
-from gpulab.cli import main
+from gpulab.commands.cli import main
 from gpulab.workbook import load_results, recorded
 from gpulab.workbook.data.structures import bundled_structure
+from gpulab.workbook.drawing import plots
 from gpulab.workbook.measure.timing import Measurement, Timings
-from gpulab.workbook.show import plots
 from tests.helpers import ROOT
 
 VERSION_1 = {

@@ -15,11 +15,11 @@ import warp as wp
 
 from gpulab import NeighborList, ball_pairs, ball_query, neighbor_list
 from gpulab.benchmarks.resources import warp_kernels
+from gpulab.layers.search.compiling import KERNEL_OPTIONS
 from gpulab.layers.search.cpu import run_in_slices
-from gpulab.layers.search.launch import KERNEL_OPTIONS, launch
+from gpulab.layers.search.launch import launch
 from gpulab.layers.search.tree import CURVE_BITS, build_tree, curve_order, hilbert_key
-from gpulab.workbook import check_ball_query
-from gpulab.workbook.session import run_kernel
+from gpulab.workbook import check_ball_query, run_kernel
 from tests.helpers import ROOT, assert_same, rand, run_python
 
 

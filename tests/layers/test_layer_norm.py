@@ -16,7 +16,8 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
-from gpulab import LayerNorm, doctor, replace_layer_norms
+from gpulab import LayerNorm, replace_layer_norms
+from gpulab.commands import doctor
 from gpulab.layers import layer_norm
 from gpulab.models import MeshGraphNet
 from gpulab.workbook import check_close

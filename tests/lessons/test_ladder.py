@@ -1,8 +1,8 @@
 import matplotlib.pyplot as plt
 import pytest
 
+from gpulab.lockstep.counts import Counts
 from gpulab.workbook.lessons.ladder import show_ladder
-from gpulab.workbook.lockstep.counts import Counts
 from gpulab.workbook.measure.timing import Measurement, Timings
 
 TIMINGS = Timings([Measurement("torch", seconds=[0.4]), Measurement("kernel", seconds=[0.1, 0.1])], "a CPU")

@@ -5,9 +5,9 @@ import nbformat
 import pytest
 import torch
 
-from gpulab import doctor
 from gpulab.benchmarks import meshgraphnet
-from gpulab.cli import main
+from gpulab.commands import doctor
+from gpulab.commands.cli import main
 from gpulab.models import message_passing
 from gpulab.workbook import load_results
 from gpulab.workbook.data.flow import cylinder_flow

@@ -8,7 +8,7 @@ import warp as wp
 from torch.utils._python_dispatch import _disable_current_modes
 from warp._src import context
 
-from gpulab.layers.search.launch import LOCKSTEP_MARK
+from gpulab.layers.search.devices import in_lockstep
 from gpulab.models.message_passing import import_dgl
 from tests.pretend_gpu.gpu import DEFAULT_STREAM, GPU, HOST, launched, place_of, state
 
@@ -44,7 +44,7 @@ def check_launch(kernel, inputs, device, stream):
     for tensor in (tensor for value in inputs for tensor in tensors_behind(value)):
         if place_of(tensor) == (HOST if on_gpu else GPU):
             raise RuntimeError(f"{kernel.key} is launched on {device}, but has an array on {place_of(tensor)}")
-    if on_gpu and LOCKSTEP_MARK in vars(wp):
+    if on_gpu and in_lockstep():
         raise ValueError(f"lockstep runs on CPU tensors, got a launch on {device}")
     if on_gpu and (stream is None or stream.stream is not state.stream):
         raise RuntimeError(f"{kernel.key} is not launched on torch's current stream")

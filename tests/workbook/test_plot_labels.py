@@ -5,10 +5,10 @@ import matplotlib.pyplot as plt
 import pytest
 
 from gpulab.workbook import Table, plot_bars, plot_breakdowns, plot_relative, show
+from gpulab.workbook.drawing import plots
 from gpulab.workbook.lessons.ladder import show_ladder
 from gpulab.workbook.measure.profiling import Breakdown
 from gpulab.workbook.measure.timing import Measurement, Timings
-from gpulab.workbook.show import plots
 
 
 @pytest.fixture

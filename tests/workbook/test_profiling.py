@@ -5,10 +5,9 @@ import warp as wp
 from matplotlib.colors import to_hex
 
 from gpulab import ball_query
-from gpulab.workbook import breakdown, plot_bars, plot_breakdowns, plot_relative, show
+from gpulab.workbook import breakdown, plot_bars, plot_breakdowns, plot_relative, run_kernel, show
 from gpulab.workbook.measure.profiling import Breakdown, labelled_warp_launches
 from gpulab.workbook.measure.timing import Measurement, Timings
-from gpulab.workbook.session import run_kernel
 from tests.helpers import rand
 
 

@@ -4,7 +4,7 @@ import re
 import IPython.display
 import pytest
 
-from gpulab.workbook.show.source import show_source
+from gpulab.workbook.drawing.source import show_source
 
 
 def example(values):

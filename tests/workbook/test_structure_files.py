@@ -7,7 +7,7 @@ import ase.data
 import pytest
 import torch
 
-from gpulab.cli import main
+from gpulab.commands.cli import main
 from gpulab.workbook import read_structure
 from gpulab.workbook.data import structures
 from tests.helpers import real_data

@@ -14,8 +14,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from gpulab.cli import BENCHMARKS
-from gpulab.doctor import driver_version
+from gpulab.commands.cli import BENCHMARKS
+from gpulab.commands.doctor import driver_version
 from gpulab.workbook.measure.machine import describe
 from gpulab.workbook.measure.results import save_results
 from tools.gpu_report.steps import ROOT, Stage, Step

@@ -16,7 +16,7 @@ OPTIONAL = ("Transformer Engine", "DGL", "the workbook")  # the last is "no" whe
 
 
 def run_doctor(step: Step) -> list[Outcome]:
-    from gpulab.doctor import examine
+    from gpulab.commands.doctor import examine
     from gpulab.workbook.measure.machine import gpu_required
 
     outcomes = []

@@ -8,7 +8,8 @@ import numpy as np
 import torch
 import warp as wp
 
-from gpulab.layers.search.launch import on_cuda_path, set_fields
+from gpulab.layers.search.devices import on_cuda_path
+from gpulab.layers.search.launch import set_fields
 from gpulab.layers.search.packs import LANES, lanes_between, lanes_within, load, load_wide
 
 CELL_MARGIN = 1.0012345  # covers rounding, and keeps evenly spaced points from falling into step with the cells

@@ -1,84 +1,21 @@
 """Run a Warp kernel on torch tensors: on the current CUDA stream, or on the CPU's threads."""
 
 import contextlib
-import errno
 import functools
 import inspect
-import json
-import os
 import re
-import threading
-from collections.abc import Callable, Iterator
-from pathlib import Path
+from collections.abc import Callable
 from typing import Any
 
 import torch
 import warp as wp
 
+from gpulab.layers.search.compiling import compiling
 from gpulab.layers.search.cpu import run_in_slices
+from gpulab.layers.search.devices import on_cuda_path
 
 # Each copy of this code (the package, a pasted file) registers its torch ops under its own name.
 OP_NAMESPACE = "gpulab" if __name__.startswith("gpulab.") else "gpulab_" + re.sub(r"\W", "_", __name__, flags=re.ASCII)
-# `lockstep` sets this name on Warp while it runs CUDA builds on CPU tensors. There, a pasted layer sees it too.
-LOCKSTEP_MARK = "cuda_builds_run_on_the_cpu"
-KERNEL_OPTIONS = {
-    "enable_backward": False,
-    "fuse_fp": False,  # without fused multiply-adds, a distance rounds alike in every kernel and on every device
-    "max_unroll": 4,  # unroll loops over 3 axes, but leave those over 16 lanes for LLVM to vectorize
-    "cpu_compiler_flags": "-march=native -fno-slp-vectorize -mllvm=-unroll-full-max-count=4"
-    " -mllvm=-inline-threshold=9000 -mllvm=-inline-cold-callsite-threshold=3000",
-}
-LOAD_FAILURE = "Failed to load (CPU|CUDA) module"  # Warp raises a plain Exception
-compile_lock = threading.RLock()
-if hasattr(os, "register_at_fork"):  # a child must not inherit half a compilation
-    os.register_at_fork(
-        before=compile_lock.acquire, after_in_parent=compile_lock.release, after_in_child=compile_lock.release
-    )
-
-
-def on_cuda_path(device: torch.device) -> bool:
-    """The one place where a search chooses between its CUDA path and its CPU path."""
-    return device.type == "cuda" or LOCKSTEP_MARK in vars(wp)
-
-
-def cache_error(error: Exception) -> RuntimeError | None:
-    """The error to raise instead, if this one comes from Warp's cache of compiled kernels. Warp's own do not say so."""
-    if wp.config.kernel_cache_dir is None:
-        return None
-    folder = Path(wp.config.kernel_cache_dir)
-    if isinstance(error, OSError):
-        path = Path(str(error.filename))
-        on_its_path = path.is_relative_to(folder) or folder.is_relative_to(path)
-        if not on_its_path and error.errno != errno.ENOSPC:  # a full disk names no file
-            return None
-        fault, remedy = "cannot be used", "Set WARP_CACHE_PATH to a folder that you can write to"
-    elif isinstance(error, (json.JSONDecodeError, UnicodeDecodeError)) or re.match(LOAD_FAILURE, str(error)):
-        fault, remedy = "may be damaged", "Delete that folder, or set WARP_CACHE_PATH to a new one"
-    else:
-        return None
-    return RuntimeError(f"Warp's kernel cache in {folder} {fault}. {remedy}, and restart Python. Warp said: {error}")
-
-
-@contextlib.contextmanager
-def compiling() -> Iterator[None]:
-    """One thread at a time, quietly, and without the static pointer to tiles that CPU threads would fight over."""
-    with compile_lock:
-        settings = wp.config.log_level, wp.config.enable_tiles_in_stack_memory
-        wp.config.log_level, wp.config.enable_tiles_in_stack_memory = wp.LOG_WARNING, None
-        try:
-            wp.init()
-            yield
-        except Exception as error:
-            if explained := cache_error(error):
-                raise explained from error
-            raise
-        finally:
-            wp.config.log_level, wp.config.enable_tiles_in_stack_memory = settings
-
-
-def per_precision(define: Callable[..., Any]) -> Callable[..., Any]:
-    """Decorates a function that defines kernels for one dtype, so that it runs once for each."""
-    return functools.cache(compiling()(define))
 
 
 @functools.cache

@@ -12,7 +12,9 @@ import numpy as np
 import torch
 import warp as wp
 
-from gpulab.layers.search.launch import KERNEL_OPTIONS, launch, on_cuda_path, per_precision, set_fields
+from gpulab.layers.search.compiling import KERNEL_OPTIONS, per_precision
+from gpulab.layers.search.devices import on_cuda_path
+from gpulab.layers.search.launch import launch, set_fields
 from gpulab.layers.search.packs import LANES, load, load_wide, store, store_in_pack
 
 CURVE_BITS = 18  # of each axis in a sort key. The other 9 bits number the shell.

@@ -6,10 +6,10 @@ from collections.abc import Mapping
 import matplotlib.pyplot as plt
 from matplotlib.axes import Axes
 
-from gpulab.workbook.lockstep.counts import Counts
+from gpulab.lockstep.counts import Counts
+from gpulab.workbook.drawing.plots import color_of, literal, log_axes, show
 from gpulab.workbook.measure.report import Table, format_number, format_seconds
 from gpulab.workbook.measure.timing import Measurement, Timings
-from gpulab.workbook.show.plots import color_of, literal, log_axes, show
 
 NOT_COUNTED = "not counted"
 

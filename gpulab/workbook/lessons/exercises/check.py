@@ -10,6 +10,8 @@ from typing import Any
 
 import torch
 
+from gpulab.lockstep.counts import Counts
+from gpulab.lockstep.run import lockstep, obstacle
 from gpulab.workbook.lessons.exercises.exercise import (
     EXERCISES,
     BareKernelExercise,
@@ -22,8 +24,6 @@ from gpulab.workbook.lessons.exercises.exercise import (
 )
 from gpulab.workbook.lessons.exercises.failure import as_numpy, shown_inputs, wrong_result
 from gpulab.workbook.lessons.exercises.rules import BrokenRule, rules_of
-from gpulab.workbook.lockstep.counts import Counts
-from gpulab.workbook.lockstep.run import lockstep, obstacle
 from gpulab.workbook.measure.machine import pick_device
 from gpulab.workbook.measure.report import format_number, note
 

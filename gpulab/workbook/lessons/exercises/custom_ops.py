@@ -10,8 +10,8 @@ import torch
 from torch._library.custom_ops import OPDEFS
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from gpulab.lockstep.run import lockstep, obstacle
 from gpulab.workbook.lessons.exercises.exercise import require
-from gpulab.workbook.lockstep.run import lockstep, obstacle
 from gpulab.workbook.measure.checks import check_close
 
 FAKES = "Each op needs a fake with its results' shapes and dtypes. A backward pass may launch only through an op."

@@ -9,6 +9,8 @@ import scipy.sparse
 import scipy.special
 import torch
 
+from gpulab.lockstep.counts import Counts
+from gpulab.lockstep.kernels import run_kernel
 from gpulab.workbook.lessons.exercises.exercise import (
     BareKernelExercise,
     Draw,
@@ -19,8 +21,6 @@ from gpulab.workbook.lessons.exercises.exercise import (
     require,
     unwritten,
 )
-from gpulab.workbook.lockstep.counts import Counts
-from gpulab.workbook.lockstep.kernels import run_kernel
 from gpulab.workbook.measure.check_inputs import as_array
 from gpulab.workbook.measure.checks import check_close
 

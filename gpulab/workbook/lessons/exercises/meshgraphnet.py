@@ -7,9 +7,9 @@ import numpy as np
 import scipy.sparse
 import torch
 
+from gpulab.lockstep.counts import Counts
+from gpulab.lockstep.kernels import run_kernel
 from gpulab.workbook.lessons.exercises.exercise import BareKernelExercise, Draw, Exercise, Inputs, Limit, Slips, require
-from gpulab.workbook.lockstep.counts import Counts
-from gpulab.workbook.lockstep.kernels import run_kernel
 
 LEFTOVER = 1000.0  # what an output that is not cleared holds
 

@@ -7,6 +7,8 @@ import numpy as np
 import torch
 from scipy.spatial.distance import cdist
 
+from gpulab.lockstep.counts import Counts
+from gpulab.lockstep.kernels import run_kernel
 from gpulab.workbook.lessons.exercises.exercise import (
     BareKernelExercise,
     Draw,
@@ -19,8 +21,6 @@ from gpulab.workbook.lessons.exercises.exercise import (
     require,
     unwritten,
 )
-from gpulab.workbook.lockstep.counts import Counts
-from gpulab.workbook.lockstep.kernels import run_kernel
 from gpulab.workbook.measure.check_inputs import as_array
 
 

@@ -7,6 +7,8 @@ import numpy as np
 import scipy.ndimage
 import torch
 
+from gpulab.lockstep.counts import Counts
+from gpulab.lockstep.kernels import run_kernel
 from gpulab.workbook.lessons.exercises.exercise import (
     BareKernelExercise,
     Draw,
@@ -16,8 +18,6 @@ from gpulab.workbook.lessons.exercises.exercise import (
     Slips,
     unwritten,
 )
-from gpulab.workbook.lockstep.counts import Counts
-from gpulab.workbook.lockstep.kernels import run_kernel
 
 
 def coalesced_loads(work: Counts, advice: str) -> Limit:

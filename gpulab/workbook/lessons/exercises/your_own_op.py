@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from scipy.spatial.distance import cdist
 
+from gpulab.lockstep.counts import Counts
 from gpulab.workbook.lessons.exercises.custom_ops import check_op
 from gpulab.workbook.lessons.exercises.exercise import Draw, Exercise, Inputs, KernelExercise, Limit, Slips
-from gpulab.workbook.lockstep.counts import Counts
 
 Array = np.ndarray
 SIZES = (1, 2, 3, 5, 96)

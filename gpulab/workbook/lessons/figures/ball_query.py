@@ -9,11 +9,11 @@ from matplotlib.axes import Axes
 from matplotlib.patches import Circle, Rectangle
 from scipy.spatial import KDTree
 
-from gpulab.workbook.lockstep.run import Run
+from gpulab.lockstep.run import Run
+from gpulab.workbook.drawing.plots import COLORS, literal, plot_relative, show
 from gpulab.workbook.measure.check_inputs import as_array
 from gpulab.workbook.measure.report import note
 from gpulab.workbook.measure.timing import Timings
-from gpulab.workbook.show.plots import COLORS, literal, plot_relative, show
 
 GREY = "#BBBBBB"
 FEW_POINTS = 2000  # with fewer, the ladder shows little gain

@@ -8,9 +8,9 @@ import torch
 from matplotlib.axes import Axes
 from matplotlib.patches import Circle, Rectangle
 
+from gpulab.workbook.drawing.colors import COLORS
+from gpulab.workbook.drawing.plots import literal
 from gpulab.workbook.measure.check_inputs import as_array
-from gpulab.workbook.show.colors import COLORS
-from gpulab.workbook.show.plots import literal
 
 THREAD, FAULT, GREY = COLORS[0], COLORS[5], "#555555"
 MEMORY, SHARED, BLOCK, PANEL = "#FBE7BD", "#BFE8DC", "#D6EAF7", "#F2F2F2"

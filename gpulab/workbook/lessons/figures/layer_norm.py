@@ -7,8 +7,8 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.patches import Rectangle
 
-from gpulab.workbook.show.colors import COLORS, color_of
-from gpulab.workbook.show.plots import literal, show
+from gpulab.workbook.drawing.colors import COLORS, color_of
+from gpulab.workbook.drawing.plots import literal, show
 
 LARGEST_ERROR = 100  # that is drawn
 BLOCKS, WARPS, TURNS = 3, 4, 2  # in the picture of Transformer Engine's plan

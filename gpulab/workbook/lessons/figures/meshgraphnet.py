@@ -10,9 +10,9 @@ from matplotlib.collections import LineCollection
 from matplotlib.patches import Circle
 
 from gpulab.workbook.data.meshes import Mesh
+from gpulab.workbook.drawing.colors import PROFILE_GROUPS
+from gpulab.workbook.drawing.plots import NEUTRAL, literal, plot_bars
 from gpulab.workbook.measure.timing import Timings
-from gpulab.workbook.show.colors import PROFILE_GROUPS
-from gpulab.workbook.show.plots import NEUTRAL, literal, plot_bars
 
 REACH = 3.4  # radii of the cylinder that the pressure is drawn out to
 FEWEST_NODES = 30  # in view, so a coarse mesh is drawn farther out

@@ -13,10 +13,10 @@ from matplotlib.patches import Circle, Polygon
 from gpulab import neighbor_list
 from gpulab.workbook.data import published
 from gpulab.workbook.data.structures import Structure
+from gpulab.workbook.drawing.plots import COLORS, color_of, literal, log_axes
 from gpulab.workbook.measure.profiling import Breakdown
 from gpulab.workbook.measure.report import Table
 from gpulab.workbook.measure.timing import Timings
-from gpulab.workbook.show.plots import COLORS, color_of, literal, log_axes
 
 BLUE, ORANGE, GREY = COLORS[0], COLORS[1], "#BBBBBB"
 CONTENDERS = {"before": "dense", "after": "gpulab"}  # what stands for each here

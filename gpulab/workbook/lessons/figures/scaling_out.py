@@ -6,7 +6,7 @@ import matplotlib.pyplot as plt
 import torch
 from matplotlib.axes import Axes
 
-from gpulab.workbook.show.plots import color_of, literal, log_axes
+from gpulab.workbook.drawing.plots import color_of, literal, log_axes
 
 ByParts = Mapping[int, float]
 WORK = "work, relative to no halo"

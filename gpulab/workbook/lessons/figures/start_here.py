@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import matplotlib.pyplot as plt
 
-from gpulab.workbook.show.plots import log_axes
+from gpulab.workbook.drawing.plots import log_axes
 
 
 def draw_first_and_later_calls(seconds: Sequence[float]) -> None:

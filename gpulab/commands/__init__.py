@@ -1,0 +1,1 @@
+"""The `gpulab` command: a file for each subcommand."""

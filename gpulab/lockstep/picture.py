@@ -1,0 +1,81 @@
+"""Draw one warp: which of its lanes work at each step, and which sectors one of its loads touches."""
+
+import textwrap
+
+import matplotlib.pyplot as plt
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.patches import Patch, Rectangle
+
+from gpulab.lockstep.counts import MOST_MOMENTS, KernelRecord, Load
+from gpulab.lockstep.memory import SECTOR
+from gpulab.workbook.drawing.plots import COLORS, literal, set_caption
+
+OTHER_LINES, UNUSED = "#999999", "#DDDDDD"
+
+
+def draw_lanes(axes: Axes, record: KernelRecord, steps: slice) -> None:
+    """A column for each instruction, in the color of its line of Python."""
+    if not isinstance(steps, slice):
+        raise TypeError(f"steps must be a slice, such as slice(100, 300), got {steps!r}")
+    everything = [moment for moment in record.moments for _ in range(moment.instructions)]
+    numbers = range(len(everything))[steps]
+    if not numbers:
+        raise ValueError(f"steps must select some of the {len(everything):,} that were kept, got {steps}")
+    moments = everything[steps]
+    lines = [moment.line for moment in moments]
+    busiest = sorted(sorted(set(lines), key=lambda line: (-lines.count(line), line))[: len(COLORS)])
+    colors = dict(zip(busiest, COLORS, strict=False))
+    image = np.ones((32, len(moments), 3))
+    for column, moment in enumerate(moments):
+        image[moment.lanes, column] = plt.matplotlib.colors.to_rgb(colors.get(moment.line, OTHER_LINES))
+    axes.imshow(image, aspect="auto", interpolation="nearest", extent=(numbers[0], numbers[-1] + 1, 31.5, -0.5))
+    axes.hlines(np.arange(31) + 0.5, numbers[0], numbers[-1] + 1, color="white", linewidth=0.6)
+    at_least = "at least " if len(record.moments) >= MOST_MOMENTS else ""
+    axes.set(xlabel=f"step (of {at_least}{len(everything):,} instructions issued)", title="Lanes at work (white: idle)")
+    legend = {f"{line.short_label}  {textwrap.shorten(line.text, 70)}": color for line, color in colors.items()}
+    legend |= {"other lines": OTHER_LINES} if len(set(lines)) > len(colors) else {}
+    handles = [Patch(color=color, label=literal(label)) for label, color in legend.items()]
+    axes.legend(handles=handles, loc="upper left", bbox_to_anchor=(0, -0.16), frameon=False, fontsize=8)
+
+
+def sectors_of(load: Load) -> np.ndarray:
+    return np.unique(load.addresses // SECTOR)
+
+
+def draw_sectors(axes: Axes, load: Load) -> None:
+    """The sectors side by side, however far apart they lie, and in each the bytes that each lane asked for."""
+    sectors = sectors_of(load)
+    for number in range(len(sectors)):
+        axes.axvspan(number + 0.5, number + 1.5, facecolor=UNUSED, edgecolor="white", linewidth=1.5)
+    starts = 0.5 + np.searchsorted(sectors, load.addresses // SECTOR) + load.addresses % SECTOR / SECTOR
+    for lane, start in zip(load.lanes, starts, strict=True):
+        axes.add_patch(Rectangle((start, lane - 0.4), load.width / SECTOR, 0.8, color="black", linewidth=0.8))
+    used = len(np.unique(load.addresses)) * load.width / (SECTOR * len(sectors))
+    plural = "s" if len(sectors) > 1 else ""
+    axes.set_title(f"One load from {literal(load.array)}:\n{len(sectors)} sector{plural}, {used:.0%} of the bytes used")
+    axes.set(xlim=(0.5, len(sectors) + 0.5), xlabel=f"sector of {SECTOR} bytes, in order of address")
+    axes.xaxis.set_major_locator(plt.MaxNLocator(8, integer=True, min_n_ticks=1))
+    handles = [Patch(color="black", label=f"asked for, at {load.line.label}"), Patch(color=UNUSED, label="fetched")]
+    axes.legend(handles=handles, loc="upper left", bbox_to_anchor=(0, -0.16), frameon=False, fontsize=8)
+
+
+def draw_warp(kernel: str, record: KernelRecord, array: str | None, steps: slice) -> Figure:
+    if not record.moments:
+        raise ValueError(f"the first launch of {kernel} has no warp {record.watched_warp}: choose another with watch=")
+    loads = [load for load in record.loads if array in (None, load.array)]
+    if array is not None and not loads:
+        arrays = sorted({load.array for load in record.loads})
+        raise ValueError(f"array must be one that this warp loaded from, {arrays}, got {array!r}")
+    widths = [2, 1] if loads else [1]
+    figure, panels = plt.subplots(1, len(widths), figsize=(10.5, 5.6), width_ratios=widths, layout="constrained")
+    draw_lanes(figure.axes[0], record, steps)
+    if loads:
+        draw_sectors(panels[1], max(loads, key=lambda load: len(sectors_of(load))))
+    for axes in figure.axes:
+        axes.set(ylabel="lane", ylim=(31.5, -0.5), yticks=[0, 8, 16, 24, 31])
+        axes.grid(visible=False)
+    set_caption(figure, f"Warp {record.watched_warp} of {kernel}. Counted in the PTX for sm_90: a step is not a time.")
+    plt.close(figure)  # a notebook shows it as the cell's result, and would show it twice
+    return figure

@@ -1,0 +1,158 @@
+"""Prepare a kernel's PTX to run: each instruction becomes a Python function of the threads that reach it."""
+
+import collections
+import re
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from gpulab.lockstep.accesses import ACCESS, access_step
+from gpulab.lockstep.arithmetic import operation_for
+from gpulab.lockstep.collectives import collective_step, readiness
+from gpulab.lockstep.flow import JUMPS, Stretch, in_lockstep_order, waits_for_others
+from gpulab.lockstep.memory import SHARED_WINDOW
+from gpulab.lockstep.operands import CARRY, Operands, Read, Step, bits_of, parts_of
+from gpulab.lockstep.printing import print_step
+from gpulab.lockstep.ptx import Instruction, Listing
+from gpulab.lockstep.source_lines import SourceLine
+from gpulab.lockstep.threads import Lanes
+
+# The assembler that turns PTX into machine code removes most of these.
+FREE = re.compile(r"mov\.|cvta\.|(ld|st)\.param\.")
+ACCESS_EFFORT = 20  # a checked access takes the interpreter about as long as so many other instructions
+
+
+def arithmetic_step(instruction: Instruction, operands: Operands) -> Step | None:
+    operation = operation_for(instruction.opcode)
+    if operation is None or len(instruction.operands) != 1 + len(operation.inputs) or "|" in instruction.operands[0]:
+        return None
+    readers = list(map(operands.reader, instruction.operands[1:], operation.inputs))
+    if operation.reads_carry:
+        readers.append(operands.reader(CARRY, "pred"))
+    write, function = operands.writer(instruction.operands[0], operation.result), operation.function
+    if not operation.writes_carry:
+        return lambda lanes: write(lanes, function(*[read(lanes) for read in readers]))
+    write_carry = operands.writer(CARRY, "pred")
+
+    def step(lanes: Lanes) -> None:
+        result, carry = function(*[read(lanes) for read in readers])
+        write(lanes, result)
+        write_carry(lanes, carry)
+
+    return step
+
+
+def move_step(instruction: Instruction, operands: Operands) -> Step | None:
+    """A copy, which may pack narrow registers into a wide one, or unpack it."""
+    if not (match := re.fullmatch(r"mov\.(pred|[busf](?:16|32|64))", instruction.opcode)):
+        return None
+    targets, sources = map(parts_of, instruction.operands)
+    if len(targets) == len(sources) == 1:
+        read, write = operands.reader(sources[0], match[1]), operands.writer(targets[0], match[1])
+        return lambda lanes: write(lanes, read(lanes))
+    source_kind, target_kind = (f"b{int(match[1][1:]) // len(parts)}" for parts in (sources, targets))
+    readers = [operands.reader(source, source_kind) for source in sources]
+    writers = [operands.writer(target, target_kind) for target in targets]
+
+    def step(lanes: Lanes) -> None:
+        packed = np.stack([lanes.each(read(lanes)) for read in readers], 1).view(bits_of(target_kind))
+        for write, values in zip(writers, packed.T.copy(), strict=True):
+            write(lanes, values)
+
+    return step
+
+
+def address_step(instruction: Instruction, operands: Operands) -> Step | None:
+    """Convert an address to or from the kind that can point anywhere. Only those of shared memory differ."""
+    if not (match := re.fullmatch(r"cvta(\.to)?\.(global|shared|local|const|param)\.u64", instruction.opcode)):
+        return None
+    shift = 0 if match[2] != "shared" else -SHARED_WINDOW if match[1] else SHARED_WINDOW
+    read, write = operands.reader(instruction.operands[1], "s64"), operands.writer(instruction.operands[0], "s64")
+    return lambda lanes: write(lanes, read(lanes) + shift)
+
+
+def control_step(instruction: Instruction, operands: Operands) -> Step | None:
+    """Jumps are the scheduler's work, and a fence has none where all threads see one memory."""
+
+    def trap(lanes: Lanes) -> None:
+        wave, line = lanes.wave, instruction.line
+        raise RuntimeError(f"{wave.launch.name}: {wave.name_of(lanes.threads[0])} aborts at {line.label}: {line.text}")
+
+    if instruction.opcode in JUMPS or instruction.opcode.startswith(("membar.", "fence.")):
+        return lambda lanes: None
+    return trap if instruction.opcode == "trap" else None
+
+
+def only_where(read_guard: Read, step: Step) -> Step:
+    def guarded(lanes: Lanes) -> None:
+        threads = lanes.threads[lanes.each(read_guard(lanes))]
+        if len(threads):
+            lanes.unsaved.update(lanes)
+            lanes.save()
+            lanes.clear()
+            chosen = Lanes(lanes.wave, threads)
+            step(chosen)
+            chosen.unsaved.update(chosen)
+            chosen.save()
+
+    return guarded
+
+
+def step_for(instruction: Instruction, operands: Operands) -> Step:
+    for decode in (move_step, address_step, access_step, arithmetic_step, collective_step, print_step, control_step):
+        if step := decode(instruction, operands):
+            if instruction.guard and instruction.opcode not in JUMPS:
+                operands.read |= operands.written  # the other threads keep what they had
+                return only_where(operands.reader(instruction.guard, "pred"), step)
+            return step
+    raise NotImplementedError
+
+
+@dataclass
+class Passage:
+    """A stretch of code that is ready to run."""
+
+    stretch: Stretch
+    steps: list[Step] = field(default_factory=list)
+    costs: collections.Counter[SourceLine] = field(default_factory=collections.Counter)  # instructions by line
+    results: set[str] = field(default_factory=set)  # registers that it writes and other passages read
+    effort: int = 1  # what running it adds towards `max_steps`
+    is_ready: Read | None = None  # if it starts with threads waiting for each other
+    condition: Read | None = None
+
+
+class Program:
+    def __init__(self, name: str, listing: Listing) -> None:
+        self.name, self.listing, self.operands = name, listing, Operands(listing)
+        self.long_lived: set[str] = set()  # registers that a passage reads before it writes them
+        self.passages = [self.prepare(stretch) for stretch in in_lockstep_order(listing.instructions)]
+        for passage in self.passages:
+            passage.results &= self.long_lived
+        self.register_types = {name: bits_of(kind) for name, kind in self.operands.types.items()}
+        # Races in shared memory are tracked in pieces of this many bytes. A store that names no space may go there.
+        accesses = filter(None, (ACCESS.fullmatch(instruction.opcode) for instruction in listing.instructions))
+        stored = [found["kind"] for found in accesses if found["action"] == "st" and found["space"] in ("shared", None)]
+        self.narrowest_shared_store = min([4, *(bits_of(kind).itemsize for kind in stored)])
+
+    def prepare(self, stretch: Stretch) -> Passage:
+        passage, operands = Passage(stretch), self.operands
+        for instruction in stretch.instructions:
+            operands.read, operands.written = set(), set()
+            try:
+                passage.steps.append(step_for(instruction, operands))
+            except NotImplementedError as error:
+                unknown = f"{instruction.opcode} {error}".strip()
+                raise NotImplementedError(
+                    f"{self.name}: lockstep does not know the PTX instruction `{unknown}`\n"
+                    f"    {instruction.line.label}: {instruction.line.text}"
+                ) from None
+            if waits_for_others(instruction):
+                passage.is_ready = readiness(instruction, operands)
+            if instruction.opcode in JUMPS and stretch.condition:
+                passage.condition = operands.reader(stretch.condition, "pred")
+            if not FREE.match(instruction.opcode):
+                passage.costs[instruction.line] += 1
+            passage.effort += ACCESS_EFFORT if ACCESS.fullmatch(instruction.opcode) else 1
+            self.long_lived |= operands.read - passage.results
+            passage.results |= operands.written
+        return passage

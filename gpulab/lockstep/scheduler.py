@@ -1,0 +1,164 @@
+"""Run a launch. The threads that are at the earliest passage of code run it together, whatever their warp.
+
+Each warp thereby goes through the same steps as it would alone, and one NumPy call serves them all.
+"""
+
+import collections
+import ctypes
+import dataclasses
+
+import numpy as np
+
+from gpulab.lockstep.arguments import Argument, arrays_in, redirect_arrays
+from gpulab.lockstep.counts import KernelRecord, Moment
+from gpulab.lockstep.flow import EXIT
+from gpulab.lockstep.memory import SPACING, Memory, Region, process_memory, variable_region
+from gpulab.lockstep.program import Program
+from gpulab.lockstep.races import History, RaceFinder
+from gpulab.lockstep.threads import WARP, WAVE_WARPS, Grid, Lanes, Launch, Wave
+
+
+class Scheduler:
+    def __init__(self, program: Program, wave: Wave, max_steps: int) -> None:
+        self.passages, self.wave, self.max_steps = program.passages, wave, max_steps
+        self.lanes = Lanes(wave, np.flatnonzero(wave.alive))
+        # Groups of threads, by the passage that they run next.
+        self.waiting = collections.defaultdict(list, {0: [self.lanes.threads]})
+        self.last_run = [0] * len(self.passages)
+        self.warps_through, self.threads_through = [0] * len(self.passages), [0] * len(self.passages)
+
+    def run(self) -> None:
+        try:
+            self.run_to_the_end()
+        finally:
+            self.bill_the_lines()
+
+    def run_to_the_end(self) -> None:
+        while self.waiting:
+            number = self.choose()
+            passage, lanes = self.passages[number], self.lanes
+            for step in passage.steps:
+                step(lanes)
+            lanes.unsaved |= passage.results
+            self.count(number)
+            taken = lanes.each(passage.condition(lanes)) if passage.condition else None
+            if taken is None or taken.all():
+                self.send(lanes.threads, passage.stretch.if_true)
+            elif not taken.any():
+                self.send(lanes.threads, passage.stretch.otherwise)
+            else:
+                self.send(lanes.threads[taken], passage.stretch.if_true)
+                self.send(lanes.threads[~taken], passage.stretch.otherwise)
+
+    def bill_the_lines(self) -> None:
+        for passage, warps, threads in zip(self.passages, self.warps_through, self.threads_through, strict=True):
+            for line, instructions in passage.costs.items() if warps else ():
+                counts = self.wave.launch.record.lines[line]
+                counts.instructions += instructions * warps
+                counts.lane_instructions += instructions * threads
+
+    def send(self, threads: np.ndarray, number: int) -> None:
+        if number == EXIT:
+            self.wave.alive[threads] = False
+        else:
+            self.waiting[number].append(threads)
+
+    def switch_to(self, threads: np.ndarray) -> None:
+        if threads is not self.lanes.threads:
+            self.lanes.save()
+            self.lanes = Lanes(self.wave, threads)
+
+    def choose(self) -> int:
+        """The earliest passage at which some threads can go on. They become `self.lanes`."""
+        for number in sorted(self.waiting):
+            groups = self.waiting.pop(number)
+            threads = groups[0] if len(groups) == 1 else np.sort(np.concatenate(groups))
+            self.switch_to(threads)
+            is_ready = self.passages[number].is_ready
+            if is_ready is None or (ready := is_ready(self.lanes)).all():
+                return number
+            self.waiting[number].append(threads[~ready])
+            if ready.any():
+                self.switch_to(threads[ready])
+                return number
+        raise RuntimeError(self.describe_deadlock())
+
+    def count(self, number: int) -> None:
+        passage, lanes, record = self.passages[number], self.lanes, self.wave.launch.record
+        self.warps_through[number] += lanes.warp_count
+        self.threads_through[number] += len(lanes.threads)
+        if record.watching and (watched := record.watched(lanes.threads + self.wave.first_thread)).any():
+            at_work = lanes.threads[watched] % WARP
+            record.moments += [Moment(line, at_work, cost) for line, cost in passage.costs.items()]
+        # More threads make a step slower here, and an endless loop should end as soon.
+        self.wave.steps += passage.effort * (1 + len(lanes.threads) // 2048)
+        self.last_run[number] = self.wave.steps
+        if self.wave.steps > self.max_steps:
+            raise RuntimeError(self.describe_endless_loop())
+
+    def describe_deadlock(self) -> str:
+        lines = {number: self.passages[number].stretch.instructions[0].line for number in sorted(self.waiting)}
+        places = [
+            f"\n    {self.wave.name_of(self.waiting[number][0][0])} at {line.label}: {line.text}"
+            for number, line in lines.items()
+        ]
+        return (
+            f"{self.wave.launch.name}: threads wait for each other at different places, so none can go on. "
+            f"All the threads of a barrier, vote or shuffle must reach the same one.{''.join(places)}"
+        )
+
+    def describe_endless_loop(self) -> str:
+        """Of the code that has run lately, the last is the outermost loop's way back."""
+        lately = [number for number, step in enumerate(self.last_run) if step > self.max_steps // 2]
+        line = [instruction.line for number in lately for instruction in self.passages[number].stretch.instructions][-1]
+        return (
+            f"{self.wave.launch.name}: {self.wave.name_of(self.lanes.threads[0])} is still in a loop after "
+            f"{self.max_steps:,} steps\n    {line.label}: {line.text}\n"
+            "Check that its body changes what its condition tests. "
+            "If it is long but not endless, use a smaller input, or lockstep(max_steps=...)."
+        )
+
+
+def wave_memory(program: Program, launch: Launch, blocks: int, lasting: list[Region]) -> Memory:
+    """Shared memory is new for each block, and local memory for each thread."""
+    regions = list(lasting)
+    for name, variable in program.listing.variables.items():
+        if variable.space in ("shared", "local"):
+            copies = blocks if variable.space == "shared" else blocks * launch.grid.padded_block
+            regions.append(variable_region(variable, program.operands.addresses[name], copies))
+            if variable.space == "shared":
+                regions[-1].history = History(len(regions[-1].data), program.narrowest_shared_store)
+    return Memory(regions)
+
+
+def run_launch(
+    program: Program,
+    grid: Grid,
+    arguments: list[Argument],
+    records: dict[str, KernelRecord],
+    check: bool,
+    max_steps: int,
+) -> None:
+    variables, addresses = dict(program.listing.variables), program.operands.addresses
+    # Checking changes the arguments' pointers, and a recorded launch will be used again.
+    arguments = [Argument(name, kind, type(value).from_buffer_copy(value)) for name, kind, value in arguments]
+    regions = [process_memory(open_to_kernels=not check)]
+    regions += redirect_arrays(arguments, max(addresses.values()) + SPACING) if check else []
+    for name, argument in zip(program.listing.parameters, arguments, strict=True):
+        packed = ctypes.string_at(ctypes.addressof(argument.value), ctypes.sizeof(argument.value))
+        variables[name] = dataclasses.replace(variables[name], initial=packed)
+    for name, variable in variables.items():
+        if variable.space not in ("shared", "local"):
+            regions.append(variable_region(variable, addresses[name], 1))
+
+    arrays = [array for argument in arguments for array in arrays_in(argument)]
+    null_arrays = {array.name: array.value.strides[0] for array in arrays if not array.value.data}
+    races = RaceFinder(grid.blocks * grid.padded_block, grid.padded_block) if check else None
+    launch = Launch(program.name, grid, records[program.name], races, null_arrays)
+    launch.record.launches += 1
+    blocks_at_once = WAVE_WARPS * WARP // grid.padded_block
+    with np.errstate(all="ignore"):  # a GPU overflows and divides by zero without complaint
+        for first in range(0, grid.blocks, blocks_at_once):
+            blocks = range(first, min(first + blocks_at_once, grid.blocks))
+            memory = wave_memory(program, launch, len(blocks), regions)
+            Scheduler(program, Wave(launch, blocks, memory, program.register_types), max_steps).run()

@@ -1,0 +1,110 @@
+"""The threads of a launch and their registers. One register, in all the threads that run together, is one array."""
+
+import functools
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from gpulab.lockstep.counts import KernelRecord
+from gpulab.lockstep.memory import Memory
+from gpulab.lockstep.races import RaceFinder
+
+WARP = 32
+WAVE_WARPS = 1024  # warps that run at a time: more would only take more memory for registers
+EVERY_LANE = 2**WARP - 1
+
+
+class Grid(NamedTuple):
+    """The size of a launch. Threads are numbered with each block padded to whole warps, so `thread >> 5` is a warp."""
+
+    shape: tuple[int, ...]  # the range of `wp.tid()`
+    threads: int  # more than the shape holds, where a block's threads share their `wp.tid()`
+    block_dim: int
+
+    @property
+    def blocks(self) -> int:
+        return -(-self.threads // self.block_dim)
+
+    @property
+    def padded_block(self) -> int:
+        return -(-self.block_dim // WARP) * WARP
+
+    def name_of(self, thread: int) -> str:
+        block, within = divmod(int(thread), self.padded_block)
+        if self.threads != np.prod(self.shape):
+            return f"thread {within} of block {block}"
+        tid = tuple(map(int, np.unravel_index(block * self.block_dim + within, self.shape)))
+        return f"thread {tid[0] if len(tid) == 1 else tid}"
+
+
+@dataclass
+class Launch:
+    name: str
+    grid: Grid
+    record: KernelRecord
+    races: RaceFinder | None
+    null_arrays: dict[str, int]  # those that are empty or None, with their first strides
+
+
+def special_registers(grid: Grid, threads: np.ndarray) -> dict[str, np.ndarray]:
+    """What tells a thread who it is. Warp's grids have one dimension."""
+    lane_bit = 1 << (threads % WARP)
+    values = {"%tid.x": threads % grid.padded_block, "%ctaid.x": threads // grid.padded_block}
+    values |= {"%ntid.x": grid.block_dim, "%nctaid.x": grid.blocks, "%laneid": threads % WARP, "WARP_SZ": WARP}
+    values |= {"%lanemask_eq": lane_bit, "%lanemask_lt": lane_bit - 1, "%lanemask_le": 2 * lane_bit - 1}
+    values |= {"%lanemask_ge": -lane_bit, "%lanemask_gt": -2 * lane_bit}
+    for axis in "yz":
+        values |= {f"%tid.{axis}": 0, f"%ctaid.{axis}": 0, f"%ntid.{axis}": 1, f"%nctaid.{axis}": 1}
+    return {name: np.broadcast_to(value, len(threads)).astype(np.uint32) for name, value in values.items()}
+
+
+class Wave:
+    """Some whole blocks of a launch. Its own threads are numbered from 0."""
+
+    def __init__(self, launch: Launch, blocks: range, memory: Memory, register_types: dict[str, np.dtype]) -> None:
+        self.launch, self.memory, self.register_types, grid = launch, memory, register_types, launch.grid
+        self.first_thread = blocks.start * grid.padded_block
+        self.registers = special_registers(grid, np.arange(self.first_thread, blocks.stop * grid.padded_block))
+        self.alive = self.registers["%tid.x"] < grid.block_dim
+        self.steps = 0  # the interpreter's effort so far, which `max_steps` limits
+
+    def register(self, name: str) -> np.ndarray:
+        """Made on first use: most registers never outlive a few instructions."""
+        if name not in self.registers:
+            self.registers[name] = np.zeros(len(self.alive), self.register_types[name])
+        return self.registers[name]
+
+    def name_of(self, thread: int) -> str:
+        return self.launch.grid.name_of(self.first_thread + thread)
+
+
+class Lanes(dict[str, np.ndarray]):
+    """The threads that are at one place in the code, and their registers by name.
+
+    A register is gathered when it is first read, and put back only when the threads part or are joined by others.
+    A value that all of them share may have length 1.
+    """
+
+    def __init__(self, wave: Wave, threads: np.ndarray) -> None:
+        self.wave, self.threads, self.warps = wave, threads, threads >> 5
+        self.warp_count = 1 + int(np.count_nonzero(self.warps[1:] != self.warps[:-1]))
+        self.unsaved: set[str] = set()
+
+    def __missing__(self, register: str) -> np.ndarray:
+        self[register] = self.wave.register(register)[self.threads]
+        return self[register]
+
+    def save(self) -> None:
+        for register in self.unsaved & self.keys():
+            stored = self.wave.register(register)
+            stored[self.threads] = self[register].view(stored.dtype)
+        self.unsaved.clear()
+
+    def each(self, values: np.ndarray) -> np.ndarray:
+        """One value for each thread."""
+        return values if len(values) == len(self.threads) else values.repeat(len(self.threads))
+
+    @functools.cached_property
+    def blocks(self) -> np.ndarray:
+        return self.threads // self.wave.launch.grid.padded_block

@@ -1,0 +1,230 @@
+"""One plot style, and the figures that several lessons draw."""
+
+import textwrap
+from collections.abc import Mapping
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import matplotlib.pyplot as plt
+import numpy as np
+from cycler import cycler
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
+
+from gpulab.workbook.drawing.colors import COLORS as COLORS
+from gpulab.workbook.drawing.colors import PROFILE_GROUPS
+from gpulab.workbook.drawing.colors import color_of as color_of
+from gpulab.workbook.measure.profiling import COPIES, PYTHON, REST, WAITS, Breakdown, largest, without_phase
+from gpulab.workbook.measure.report import format_number, note, notebook_shell
+from gpulab.workbook.measure.results import recorded
+from gpulab.workbook.measure.timing import Timings
+
+NEUTRAL = {PYTHON: ("#888888", None), COPIES: ("white", "///"), WAITS: ("white", "xxx"), REST: ("#CCCCCC", None)}
+WHISKERS = "Whiskers hold the middle half of the runs."
+MARKERS = "os^DvPX*"
+LEFT_OUT: WeakKeyDictionary[Any, list[str]] = WeakKeyDictionary()  # by figure, sentences for its caption
+
+
+def use_style() -> None:
+    plt.style.use(
+        {
+            "axes.prop_cycle": cycler(color=COLORS),
+            "axes.grid": True,
+            "axes.axisbelow": True,
+            "axes.spines.top": False,
+            "axes.spines.right": False,
+            "axes.titlesize": 11,
+            "figure.constrained_layout.use": True,
+            "figure.dpi": 90,
+            "figure.facecolor": "white",  # readable in a dark theme too
+            "figure.figsize": (8, 3.8),
+            "grid.alpha": 0.25,
+            "legend.fontsize": 9,
+            "legend.frameon": False,
+        }
+    )
+
+
+def show(caption: str) -> None:
+    """Finish the current figure. The caption says whether it is measured, on what, and in which dtype."""
+    figure = plt.gcf()
+    set_caption(figure, " ".join([caption, *dict.fromkeys(LEFT_OUT.pop(figure, []))]))
+    plt.show()
+
+
+def set_caption(figure: Figure, caption: str) -> None:
+    figure.supxlabel(
+        textwrap.fill(caption, int(14 * figure.get_figwidth())), fontsize=8.5, color="#444444", parse_math=False
+    )
+    if shell := notebook_shell():  # nbval compares a figure's text, which would hold its size
+        shell.display_formatter.formatters["text/plain"].for_type(Figure, lambda _, out, cycle: out.text("<figure>"))
+
+
+def literal(name: str) -> str:
+    """Matplotlib would read what stands between two dollar signs as mathematics, and would leave a name that starts
+    with an underscore out of a legend."""
+    text = name.replace("$", r"\$")
+    return "\N{ZERO WIDTH SPACE}" + text if text.startswith("_") else text
+
+
+def add_to_caption(axes: Axes, sentence: str) -> None:
+    LEFT_OUT.setdefault(axes.figure, []).append(sentence)
+
+
+def log_axes(axes: Axes, which: str = "xy") -> None:
+    """Logarithmic axes with plain numbers on them."""
+    for letter in which:
+        axes.set(**{f"{letter}scale": "log"})
+        axis = getattr(axes, f"{letter}axis")
+        low, high = axis.get_view_interval()
+        widest = 50 if letter == "x" and high > 5000 else 500  # long numbers need room
+        axis.set_major_locator(
+            LogLocator(subs=(1, 2, 3, 5, 7) if high < 6 * low else (1, 2, 5) if high < widest * low else (1,))
+        )
+        axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:,.0f}" if value >= 1 else f"{value:g}"))
+        axis.set_minor_formatter(NullFormatter())
+
+
+def baseline_seconds(timings: Timings, baseline: str) -> dict[tuple[str, float], float]:
+    if baseline not in timings.names:
+        raise ValueError(f"baseline must be one of {timings.names}, got {baseline!r}")
+    return {(m.workload, m.size): m.median for m in timings.series(baseline)}
+
+
+def plot_relative(timings: Timings, baseline: str, xlabel: str, axes: Axes | None = None) -> Axes:
+    """Time relative to a baseline against size, lower is better. Bands hold the middle half of the runs."""
+    axes = axes or plt.subplots()[1]
+    base = baseline_seconds(timings, baseline)
+    for number, name in enumerate(timings.names):
+        series, color = sorted(timings.series(name), key=lambda m: m.size), color_of(name, timings.names)
+        sizes = [m.size or np.nan for m in series]
+        low, median, high = np.array(
+            [
+                np.divide([m.quartiles[0], m.median, m.quartiles[1]], base.get((m.workload, m.size), np.nan))
+                for m in series
+            ]
+        ).T
+        missing = next((m for m in series if m.status != "ok"), None)
+        since = "" if missing is None or missing is series[0] else f" from {missing.size:,.0f}"
+        label = literal(name if missing is None else f"{name} ({missing.status}{since})")
+        axes.plot(sizes, median, marker=MARKERS[number % len(MARKERS)], color=color, label=label)
+        axes.fill_between(sizes, low, high, color=color, alpha=0.15, linewidth=0)
+    if any(m.size == 0 for m in timings.measurements):
+        add_to_caption(axes, "Not drawn: the size 0, which a logarithmic axis does not have.")
+    axes.set(xlabel=literal(xlabel), ylabel=f"time relative to {literal(baseline)}\n(lower is better)")
+    log_axes(axes)
+    axes.legend()
+    return axes
+
+
+def plot_bars(timings: Timings, baseline: str | None, xlabel: str = "", axes: Axes | None = None) -> Axes:
+    """Bars by workload: time relative to a baseline, or peak memory if there is none.
+
+    Whiskers hold the middle half of the runs. `show` names in the caption what did not run."""
+    if baseline is None and all(m.peak_bytes is None for m in timings.measurements):
+        raise ValueError("no peak memory was measured: pass memory=True to compare or sweep, or name a baseline")
+    axes = axes or plt.subplots()[1]
+    base = {} if baseline is None else baseline_seconds(timings, baseline)
+    bars: dict[str, dict[str, np.ndarray]] = {}  # a value between its quartiles, by contender, then by workload
+    missing: dict[str, dict[str, list[str]]] = {}  # the workloads, by reason, then by contender
+    for m in timings.measurements:
+        if baseline is not None:
+            value = np.array([m.quartiles[0], m.median, m.quartiles[1]]) / base.get((m.workload, m.size), np.nan)
+        else:
+            value = np.full(3, np.nan if m.peak_bytes is None else m.peak_bytes / 1e9)
+        if m.status == "ok" and np.isfinite(value).all():
+            bars.setdefault(m.name, {})[m.workload] = value
+        else:
+            lacking = "not measured" if baseline is None else "no baseline"
+            reason = lacking if m.status == "ok" else m.status
+            missing.setdefault(reason, {}).setdefault(m.name, []).append(m.workload)
+
+    drawn = {workload for values in bars.values() for workload in values}
+    workloads = list(dict.fromkeys(m.workload for m in timings.measurements if m.workload in drawn))
+    width = 0.86 / max(len(bars), 1)
+    for number, (name, values) in enumerate(bars.items()):
+        places = [workloads.index(workload) - 0.43 + (number + 0.5) * width for workload in values]
+        low, heights, high = np.array(list(values.values())).T
+        whiskers: dict[str, Any] = {"yerr": np.abs([heights - low, high - heights]), "error_kw": {"linewidth": 0.8}}
+        group = axes.bar(places, heights, width, color=color_of(name, bars), label=literal(name), **whiskers)
+        axes.bar_label(group, fmt="%.2f", padding=2, fontsize=7.5, rotation=90)
+    axes.set_xticks(range(len(workloads)), [literal(workload) for workload in workloads])
+    axes.set(xlabel=literal(xlabel), xlim=(-0.5, max(len(workloads), 1) - 0.5), ylim=(0, 1.1 * axes.get_ylim()[1]))
+    quantity = "peak memory (GB)" if baseline is None else f"time relative to\n{literal(baseline)}\n(lower is better)"
+    axes.set_ylabel(quantity)
+    axes.grid(axis="x", visible=False)
+    for reason, contenders in missing.items():
+        named = [f"{name} at {' and '.join(where)}" if name in bars else name for name, where in contenders.items()]
+        add_to_caption(axes, f"Not drawn ({reason}): {'; '.join(named)}.")
+    return axes
+
+
+def show_recorded(benchmark: str, baseline: str, starting: str = "", dtype: str = "float32", most: int = 10) -> None:
+    """Draw a benchmark's first `most` workloads from each file in `data/results`, labelled with its hardware.
+
+    Where `baseline` did not run, the first contender that did takes its place."""
+    for timings in recorded(benchmark):
+        rows = [m for m in timings.measurements if m.workload.startswith(starting)]
+        compared = [m.workload for m in rows if m.name == baseline][:most]
+        if not compared:  # a file of other workloads
+            continue
+        rows = [m for m in rows if m.workload in compared]
+        ran = [m.name for m in rows if m.status == "ok"]
+        if not ran:
+            note(f"Not drawn: nothing of this benchmark ran on {timings.hardware}.")
+            continue
+        unit = baseline if baseline in ran else ran[0]
+        axes = plot_bars(Timings(rows, timings.hardware), unit, axes=plt.subplots(figsize=(10, 3.6))[1])
+        workloads = {literal(workload): workload.removeprefix(starting) for workload in compared}
+        labels = [literal(textwrap.fill(workloads[label.get_text()], 14)) for label in axes.get_xticklabels()]
+        axes.set_xticks(axes.get_xticks(), labels, fontsize=8)
+        axes.legend(loc="upper left", bbox_to_anchor=(1.01, 1))
+        if axes.get_ylim()[1] > 8:
+            axes.set_ylim(0.02, 2.5 * axes.get_ylim()[1])
+            log_axes(axes, "y")
+        show(f"Recorded by `gpulab bench {benchmark}`: measured on {timings.hardware}, {dtype}. {WHISKERS}")
+
+
+def plot_breakdowns(breakdowns: Mapping[str, Breakdown], groups: int | None = None) -> Axes:
+    """One stacked bar per profile, in milliseconds. A GPU gets two: its own timeline and the host's.
+
+    Waits and copies are hatched, and a backward pass is dotted."""
+    bars: dict[str, dict[str, float]] = {}
+    for label, result in breakdowns.items():
+        if result.device:
+            bars |= {f"{label}, GPU": result.device, f"{label}, host": result.host}
+        else:
+            bars[label] = result.host
+    named = [group for result in breakdowns.values() for group in result.groups]
+    all_named = all(result.groups for result in breakdowns.values())
+    names = parts_to_draw(list(bars.values()), named, groups or (None if all_named else 7))
+    totals = np.array([1e3 * sum(bar.values()) for bar in bars.values()])
+    widths = {name: np.array([1e3 * bar.get(name, 0) for bar in bars.values()]) for name in names}
+    if ((rest := totals - sum(widths.values())) > 1e-8 * totals).any():
+        widths[REST] = rest
+
+    axes = plt.subplots(figsize=(9.5, max(1.5 + 0.45 * len(bars), 1.2 + 0.2 * len(names))))[1]
+    labels, left = list(map(literal, bars)), np.zeros(len(bars))
+    for name, width in widths.items():
+        kind = without_phase(name)
+        color, hatch = NEUTRAL.get(kind) or (PROFILE_GROUPS.color_of(kind, map(without_phase, names)), None)
+        hatch = ".." if name.endswith(", backward") else hatch
+        axes.barh(labels, width, left=left, label=literal(name), color=color, hatch=hatch, edgecolor="#333333", lw=0.4)
+        left = left + width
+    for label, total in zip(labels, totals, strict=True):
+        axes.annotate(f" {format_number(total)} ms", (total, label), va="center", fontsize=9)
+    axes.set(xlabel="self time (ms)", xlim=(0, 1.14 * totals.max()))
+    axes.grid(axis="y", visible=False)
+    axes.invert_yaxis()
+    axes.legend(loc="upper left", bbox_to_anchor=(1.01, 1))
+    return axes
+
+
+def parts_to_draw(bars: list[dict[str, float]], named: list[str], most: int | None) -> list[str]:
+    """The parts with the largest share of some bar: the reader's own groups first, and forward before backward."""
+    shares = {name: max(bar.get(name, 0) / sum(bar.values()) for bar in bars) for bar in bars for name in bar}
+    ranked = dict(sorted(shares.items(), key=lambda item: -item[1]))
+    names = [name for name in largest(ranked, most or len(ranked)) if name != REST]
+    kinds = [kind for kind in [*named, *map(without_phase, names)] if kind not in NEUTRAL] + list(NEUTRAL)
+    return sorted(names, key=lambda name: (kinds.index(without_phase(name)), name.endswith("backward")))
