@@ -7,7 +7,7 @@ import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from tests.workbook.atoms.written import assert_same, read, symbols
+from tests.workbook.data.atoms.written import assert_same, read, symbols
 
 OPERATIONS = "loop_\n_symmetry_equiv_pos_as_xyz\n"
 

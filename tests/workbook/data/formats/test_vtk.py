@@ -13,8 +13,8 @@ from vtkmodules.vtkIOLegacy import vtkUnstructuredGridWriter
 from vtkmodules.vtkIOXML import vtkXMLUnstructuredGridWriter
 
 from gpulab.workbook import read_fields, read_mesh, read_points
-from tests.workbook.mesh_edges import edges_between, edges_in, numbered_edges, saved
-from tests.workbook.saved_as import SAVED_AS, awkward_copy
+from tests.workbook.data.mesh_edges import edges_between, edges_in, numbered_edges, saved
+from tests.workbook.data.saved_as import SAVED_AS, awkward_copy
 
 CELL_TYPES = [
     *("LINE", "TRIANGLE", "QUAD", "TETRA", "HEXAHEDRON", "WEDGE", "PYRAMID"),
@@ -262,5 +262,5 @@ def test_a_refusal_names_its_cause(tmp_path, name, content, cause):
 
 @pytest.mark.parametrize(("name", "points", "edges"), [("exodus_key.vtu", 6, 6), ("version_4_2.vtu", 3, 3)])
 def test_a_harmless_warning_of_vtk_is_no_damage(name, points, edges):
-    mesh = read_mesh(Path(__file__).parent / "files" / name)
+    mesh = read_mesh(Path(__file__).parents[1] / "files" / name)
     assert (len(mesh.points), mesh.edge_index.shape[1]) == (points, 2 * edges)

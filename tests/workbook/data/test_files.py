@@ -9,7 +9,7 @@ import pytest
 
 from gpulab.workbook import read_fields, read_mesh, read_points, read_structure
 from tests.helpers import ROOT
-from tests.workbook.mesh_edges import saved
+from tests.workbook.data.mesh_edges import saved
 
 TRIANGLE = b"v 0 0 0\nv 1 0 0\nv 0 1 0\nf 1 2 3\n"
 

@@ -11,7 +11,7 @@ from gpulab.commands.cli import main
 from gpulab.workbook import read_structure
 from gpulab.workbook.data import structures
 from tests.helpers import real_data
-from tests.workbook.saved_as import SAVED_AS, awkward_copy
+from tests.workbook.data.saved_as import SAVED_AS, awkward_copy
 
 
 def formula(structure):

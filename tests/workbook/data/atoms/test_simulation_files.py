@@ -11,8 +11,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gpulab.workbook import read_structure
-from tests.workbook.atoms.written import FILES, assert_same, gro_file, read, symbols
-from tests.workbook.saved_as import SAVED_AS, awkward_copy
+from tests.workbook.data.atoms.written import FILES, assert_same, gro_file, read, symbols
+from tests.workbook.data.saved_as import SAVED_AS, awkward_copy
 
 FORMATS = {".vasp": "vasp", ".gro": "gromacs", ".cif": "cif", ".traj": "traj"}
 WATER = [("OW", "SOL", (1.2345, 0, 0)), ("HW1", "SOL", (2, 0, 0)), ("HW2", "SOL", (1, 1, 0))]

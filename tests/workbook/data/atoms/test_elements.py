@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from gpulab.workbook import read_structure
-from tests.workbook.atoms.written import FILES, gro_file, pdb_file, read, symbols
+from tests.workbook.data.atoms.written import FILES, gro_file, pdb_file, read, symbols
 
 WRITERS = {"a.pdb": pdb_file, "a.gro": gro_file}
 

@@ -6,7 +6,7 @@ import torch
 from gpulab.workbook import read_mesh, read_points
 from gpulab.workbook.data.geometry import ahmed_body, cylinder_mesh
 from tests.helpers import real_data
-from tests.workbook.saved_as import SAVED_AS, awkward_copy
+from tests.workbook.data.saved_as import SAVED_AS, awkward_copy
 
 CORNERS, FACES = (
     np.array([[0, 0, 0], [0, 0, 1.5], [0, 1, 0], [2, 0, 0]]),

@@ -6,7 +6,7 @@ from ase.cell import Cell
 from scipy.constants import angstrom, value
 
 from gpulab.workbook import read_structure
-from tests.workbook.atoms.written import FILES, pdb_file, read
+from tests.workbook.data.atoms.written import FILES, pdb_file, read
 
 BOHR = value("Bohr radius") / angstrom
 CUBE = "# CELL(abcABC): 9 9 9 90 90 90"

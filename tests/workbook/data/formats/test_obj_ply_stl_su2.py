@@ -10,8 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gpulab.workbook import read_fields, read_mesh, read_points
-from tests.workbook.mesh_edges import edges_between, edges_in, numbered_edges, saved
-from tests.workbook.saved_as import SAVED_AS, awkward_copy
+from tests.workbook.data.mesh_edges import edges_between, edges_in, numbered_edges, saved
+from tests.workbook.data.saved_as import SAVED_AS, awkward_copy
 
 CORNERS = [[0, 0, 0], [1, 0, 0], [0, 1, 0], [0, 0, 1]]
 OBJ_POINTS = "v 0 0 0\nv 1 0 0\nv 0 1 0\nv 0 0 1\n"

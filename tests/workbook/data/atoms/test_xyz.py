@@ -3,7 +3,7 @@ import ase.io
 import numpy as np
 import pytest
 
-from tests.workbook.atoms.written import assert_same, read, symbols
+from tests.workbook.data.atoms.written import assert_same, read, symbols
 
 CARBON_MONOXIDE = {
     "atomic numbers": "2\n\n6 0 0 3.1e-6\n8 1.2 0 0\n",

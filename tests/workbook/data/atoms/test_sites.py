@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gpulab.workbook import read_structure
-from tests.workbook.atoms.written import FILES, gro_file, mmcif_file, pdb_atom, pdb_file, read, symbols
+from tests.workbook.data.atoms.written import FILES, gro_file, mmcif_file, pdb_atom, pdb_file, read, symbols
 
 WRITERS = {"a.pdb": pdb_file, "a.cif": mmcif_file, "a.gro": gro_file}
 

@@ -7,8 +7,8 @@ import torch
 from scipy.spatial import Delaunay
 
 from gpulab.workbook import read_fields, read_mesh, read_points
-from tests.workbook.mesh_edges import edges_between, edges_in, numbered_edges, saved
-from tests.workbook.saved_as import SAVED_AS, awkward_copy
+from tests.workbook.data.mesh_edges import edges_between, edges_in, numbered_edges, saved
+from tests.workbook.data.saved_as import SAVED_AS, awkward_copy
 
 # A square of two triangles, a line on its boundary, and a node that no element uses.
 SQUARES = {
