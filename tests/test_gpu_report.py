@@ -127,7 +127,7 @@ def test_the_benchmarks_become_one_result_file(tmp_path):
 
 def test_a_real_step_of_tests_records_each_outcome(tmp_path):
     """Without a GPU they skip, which is an outcome too."""
-    steps.Stage().run(step := Step(tmp_path, "tests", "tests/workbook/test_baselines"))
+    steps.Stage().run(step := Step(tmp_path, "tests", "tests/lessons/test_baselines"))
     names = [outcome.name.partition("::")[2] for outcome in step.outcomes()]
     assert len(names) == 2 and "test_a_gpu_needs_two_tables_of_float32" in names and not step.has_failed()
 
