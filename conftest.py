@@ -13,7 +13,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from gpulab.lockstep.run import lockstep, obstacle
+from gpulab.lockstep import lockstep, obstacle
 from gpulab.workbook.measure.machine import gpu_required
 
 os.environ.setdefault("DGLBACKEND", "pytorch")  # or DGL writes a settings file when xdist relays its warnings

@@ -3,9 +3,8 @@
 import dataclasses
 from collections.abc import Callable
 
-from gpulab.lockstep.counts import Counts
-from gpulab.lockstep.run import lockstep, obstacle
-from gpulab.workbook.measure.report import Table
+from gpulab.lockstep import Counts, lockstep, obstacle
+from gpulab.lockstep.tables import Table
 from gpulab.workbook.measure.results import CountedWork
 from gpulab.workbook.measure.timing import Contenders
 

@@ -20,7 +20,7 @@ from gpulab.layers.neighbor_anchors import anchor_kernels
 from gpulab.layers.neighbor_cells import atom_kernels
 from gpulab.layers.neighbor_pairs import pair_kernels
 from gpulab.layers.search.tree import tree_kernels
-from gpulab.workbook.measure.report import Table
+from gpulab.lockstep.tables import Table
 
 ARCHITECTURES = (75, 80, 90)  # T4, A100, H100
 

@@ -8,7 +8,8 @@ import re
 from pathlib import Path
 
 from gpulab.benchmarks.gpu_work import gpu_work_table
-from gpulab.workbook.measure.report import Table, format_bytes, format_seconds
+from gpulab.lockstep.tables import Table
+from gpulab.workbook.measure.report import format_bytes, format_seconds
 from gpulab.workbook.measure.results import load_results
 from gpulab.workbook.measure.timing import Measurement
 

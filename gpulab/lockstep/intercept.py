@@ -17,9 +17,9 @@ from gpulab.layers.search.compiling import compiling
 from gpulab.lockstep.arguments import Argument
 from gpulab.lockstep.build import ARCHITECTURE, program_for
 from gpulab.lockstep.kernels import after_failure
+from gpulab.lockstep.patching import muted_stderr
 from gpulab.lockstep.program import Program
 from gpulab.lockstep.threads import Grid
-from gpulab.workbook.measure.report import muted_stderr
 
 DEFAULT_BLOCK_DIM, MAX_BLOCK_DIM = 256, 1024  # on CUDA
 RUNNING = contextvars.ContextVar("gpulab.lockstep", default=False)  # the layers look for this name

@@ -10,9 +10,20 @@ from matplotlib.patches import Patch, Rectangle
 
 from gpulab.lockstep.counts import MOST_MOMENTS, KernelRecord, Load
 from gpulab.lockstep.memory import SECTOR
-from gpulab.workbook.drawing.plots import COLORS, literal, set_caption
 
+COLORS = ["#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#F0E442", "#444444"]  # Okabe and Ito's
 OTHER_LINES, UNUSED = "#999999", "#DDDDDD"
+
+
+class Picture(Figure):
+    def __repr__(self) -> str:
+        return "<figure>"  # what a notebook stores beside the image, which must be the same on every machine
+
+
+def add_legend(axes: Axes, colors: dict[str, str]) -> None:
+    patches = [Patch(color=color) for color in colors.values()]
+    labels = [label.replace("$", r"\$") for label in colors]  # or a line of Python could be read as mathematics
+    axes.legend(patches, labels, loc="upper left", bbox_to_anchor=(0, -0.16), frameon=False, fontsize=8)
 
 
 def draw_lanes(axes: Axes, record: KernelRecord, steps: slice) -> None:
@@ -36,8 +47,7 @@ def draw_lanes(axes: Axes, record: KernelRecord, steps: slice) -> None:
     axes.set(xlabel=f"step (of {at_least}{len(everything):,} instructions issued)", title="Lanes at work (white: idle)")
     legend = {f"{line.short_label}  {textwrap.shorten(line.text, 70)}": color for line, color in colors.items()}
     legend |= {"other lines": OTHER_LINES} if len(set(lines)) > len(colors) else {}
-    handles = [Patch(color=color, label=literal(label)) for label, color in legend.items()]
-    axes.legend(handles=handles, loc="upper left", bbox_to_anchor=(0, -0.16), frameon=False, fontsize=8)
+    add_legend(axes, legend)
 
 
 def sectors_of(load: Load) -> np.ndarray:
@@ -54,11 +64,10 @@ def draw_sectors(axes: Axes, load: Load) -> None:
         axes.add_patch(Rectangle((start, lane - 0.4), load.width / SECTOR, 0.8, color="black", linewidth=0.8))
     used = len(np.unique(load.addresses)) * load.width / (SECTOR * len(sectors))
     plural = "s" if len(sectors) > 1 else ""
-    axes.set_title(f"One load from {literal(load.array)}:\n{len(sectors)} sector{plural}, {used:.0%} of the bytes used")
+    axes.set_title(f"One load from {load.array}:\n{len(sectors)} sector{plural}, {used:.0%} of the bytes used")
     axes.set(xlim=(0.5, len(sectors) + 0.5), xlabel=f"sector of {SECTOR} bytes, in order of address")
     axes.xaxis.set_major_locator(plt.MaxNLocator(8, integer=True, min_n_ticks=1))
-    handles = [Patch(color="black", label=f"asked for, at {load.line.label}"), Patch(color=UNUSED, label="fetched")]
-    axes.legend(handles=handles, loc="upper left", bbox_to_anchor=(0, -0.16), frameon=False, fontsize=8)
+    add_legend(axes, {f"asked for, at {load.line.label}": "black", "fetched": UNUSED})
 
 
 def draw_warp(kernel: str, record: KernelRecord, array: str | None, steps: slice) -> Figure:
@@ -69,13 +78,15 @@ def draw_warp(kernel: str, record: KernelRecord, array: str | None, steps: slice
         arrays = sorted({load.array for load in record.loads})
         raise ValueError(f"array must be one that this warp loaded from, {arrays}, got {array!r}")
     widths = [2, 1] if loads else [1]
-    figure, panels = plt.subplots(1, len(widths), figsize=(10.5, 5.6), width_ratios=widths, layout="constrained")
+    figure = plt.figure(figsize=(10.5, 5.6), layout="constrained", FigureClass=Picture)
+    figure.subplots(1, len(widths), width_ratios=widths)
     draw_lanes(figure.axes[0], record, steps)
     if loads:
-        draw_sectors(panels[1], max(loads, key=lambda load: len(sectors_of(load))))
+        draw_sectors(figure.axes[1], max(loads, key=lambda load: len(sectors_of(load))))
     for axes in figure.axes:
         axes.set(ylabel="lane", ylim=(31.5, -0.5), yticks=[0, 8, 16, 24, 31])
         axes.grid(visible=False)
-    set_caption(figure, f"Warp {record.watched_warp} of {kernel}. Counted in the PTX for sm_90: a step is not a time.")
+    caption = f"Warp {record.watched_warp} of {kernel}. Counted in the PTX for sm_90: a step is not a time."
+    figure.supxlabel(caption, fontsize=8.5, color="#444444")
     plt.close(figure)  # a notebook shows it as the cell's result, and would show it twice
     return figure

@@ -4,12 +4,13 @@ import collections
 import contextlib
 import functools
 from collections.abc import Iterator
-
-from matplotlib.figure import Figure
+from typing import TYPE_CHECKING
 
 from gpulab.lockstep.counts import Counts, KernelRecord, total_of
-from gpulab.lockstep.picture import draw_warp
-from gpulab.workbook.measure.report import ShownAsTable, Table
+from gpulab.lockstep.tables import ShownAsTable, Table
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 CAPTION = "Counted in the PTX for sm_90, in warps of 32 threads. A count is not a time."
 COLUMNS = [
@@ -55,9 +56,11 @@ class Run(ShownAsTable):
         rows = [[line.short_label, line.text, *cells(counts)] for line, counts in counted if counts.instructions]
         return Table(["line", "source", *COLUMNS], rows, f"{kernel}. {CAPTION}")
 
-    def draw(self, kernel: str, *, array: str | None = None, steps: slice = slice(200)) -> Figure:
+    def draw(self, kernel: str, *, array: str | None = None, steps: slice = slice(200)) -> "Figure":
         """The watched warp in the kernel's first launch: its lanes at each of these `steps`, and the sectors of its
         most scattered load, from `array` if one is named."""
+        from gpulab.lockstep.picture import draw_warp  # which needs matplotlib
+
         return draw_warp(kernel, self._record(kernel), array, steps)
 
     def _record(self, kernel: str) -> KernelRecord:

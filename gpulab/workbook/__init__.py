@@ -1,7 +1,7 @@
 """The lessons' tools: timing, profiling, checks and plots. They work on any torch code."""
 
-from gpulab.lockstep.kernels import run_kernel
-from gpulab.lockstep.run import lockstep
+from gpulab.lockstep import lockstep, run_kernel
+from gpulab.lockstep.tables import Table
 from gpulab.workbook.data.meshes import read_fields, read_mesh, read_points
 from gpulab.workbook.data.structures import read_structure
 from gpulab.workbook.drawing.plots import plot_bars, plot_breakdowns, plot_relative, show
@@ -15,7 +15,7 @@ from gpulab.workbook.measure.checks import (
 from gpulab.workbook.measure.machine import hardware
 from gpulab.workbook.measure.peak import peak_memory
 from gpulab.workbook.measure.profiling import breakdown
-from gpulab.workbook.measure.report import Table, note
+from gpulab.workbook.measure.report import note
 from gpulab.workbook.measure.results import load_results, recorded
 from gpulab.workbook.measure.timing import compare, copy_bandwidth, sweep
 from gpulab.workbook.session import start

@@ -5,9 +5,10 @@ import os
 
 import torch
 
+from gpulab.lockstep.patching import muted_stderr
 from gpulab.workbook.drawing.plots import use_style
 from gpulab.workbook.measure.machine import hardware, pick_device
-from gpulab.workbook.measure.report import muted_stderr, note
+from gpulab.workbook.measure.report import note
 
 
 def start() -> torch.device:

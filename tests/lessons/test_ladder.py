@@ -1,7 +1,7 @@
 import matplotlib.pyplot as plt
 import pytest
 
-from gpulab.lockstep.counts import Counts
+from gpulab.lockstep import Counts
 from gpulab.workbook.lessons.ladder import show_ladder
 from gpulab.workbook.measure.timing import Measurement, Timings
 

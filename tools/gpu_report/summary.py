@@ -4,7 +4,7 @@ import collections
 import textwrap
 from typing import Any
 
-from gpulab.workbook.measure.report import Table
+from gpulab.lockstep.tables import Table
 from tools.gpu_report.steps import Step
 
 STATUSES = ("passed", "failed", "skipped")

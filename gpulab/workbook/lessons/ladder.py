@@ -6,9 +6,10 @@ from collections.abc import Mapping
 import matplotlib.pyplot as plt
 from matplotlib.axes import Axes
 
-from gpulab.lockstep.counts import Counts
+from gpulab.lockstep import Counts
+from gpulab.lockstep.tables import Table
 from gpulab.workbook.drawing.plots import color_of, literal, log_axes, show
-from gpulab.workbook.measure.report import Table, format_number, format_seconds
+from gpulab.workbook.measure.report import format_number, format_seconds
 from gpulab.workbook.measure.timing import Measurement, Timings
 
 NOT_COUNTED = "not counted"

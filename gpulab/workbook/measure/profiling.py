@@ -13,8 +13,10 @@ from unittest import mock
 import torch
 from torch.profiler import ProfilerActivity, profile, record_function
 
+from gpulab.lockstep.patching import muted_stderr
+from gpulab.lockstep.tables import ShownAsTable, Table
 from gpulab.workbook.measure.machine import Device, hardware, synchronize
-from gpulab.workbook.measure.report import ShownAsTable, Table, format_seconds, muted_stderr
+from gpulab.workbook.measure.report import format_seconds
 
 WAITS, COPIES, PYTHON, REST = "host waits", "copies", "Python and other libraries", "the rest"
 WAITING = r"cu(da)?(Stream|Device|Event|Ctx)Synchronize|aten::(item|_local_scalar_dense)$"

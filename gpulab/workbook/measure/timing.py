@@ -11,10 +11,11 @@ import numpy as np
 import torch
 from tqdm import tqdm
 
+from gpulab.lockstep.tables import ShownAsTable, Table
 from gpulab.workbook.measure.machine import Device, hardware, synchronize
 from gpulab.workbook.measure.memory import fits_in, is_out_of_memory, memory_cap
 from gpulab.workbook.measure.peak import peak_memory
-from gpulab.workbook.measure.report import ShownAsTable, Table, format_bytes, format_seconds
+from gpulab.workbook.measure.report import format_bytes, format_seconds
 
 # A function to time, or the reason why there is none on this machine.
 Contenders = Mapping[str, Callable[[], object] | str]

@@ -10,8 +10,7 @@ from typing import Any
 
 import torch
 
-from gpulab.lockstep.counts import Counts
-from gpulab.lockstep.run import lockstep, obstacle
+from gpulab.lockstep import Counts, lockstep, obstacle
 from gpulab.workbook.lessons.exercises.exercise import (
     EXERCISES,
     BareKernelExercise,

@@ -10,7 +10,7 @@ import torch
 from torch._library.custom_ops import OPDEFS
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from gpulab.lockstep.run import lockstep, obstacle
+from gpulab.lockstep import lockstep, obstacle
 from gpulab.workbook.lessons.exercises.exercise import require
 from gpulab.workbook.measure.checks import check_close
 

@@ -6,7 +6,7 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 import torch
 
-from gpulab.lockstep.counts import Counts
+from gpulab.lockstep import Counts
 from gpulab.workbook.measure.check_inputs import as_array
 from gpulab.workbook.measure.checks import check_close
 

@@ -8,8 +8,7 @@ import torch
 from scipy import ndimage
 from scipy.spatial.distance import cdist
 
-from gpulab.lockstep.counts import Counts
-from gpulab.lockstep.kernels import run_kernel
+from gpulab.lockstep import Counts, run_kernel
 from gpulab.workbook.lessons.exercises.exercise import (
     BareKernelExercise,
     Draw,

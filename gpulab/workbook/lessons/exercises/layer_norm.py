@@ -9,8 +9,7 @@ import scipy.sparse
 import scipy.special
 import torch
 
-from gpulab.lockstep.counts import Counts
-from gpulab.lockstep.kernels import run_kernel
+from gpulab.lockstep import Counts, run_kernel
 from gpulab.workbook.lessons.exercises.exercise import (
     BareKernelExercise,
     Draw,

@@ -7,8 +7,7 @@ import numpy as np
 import scipy.sparse
 import torch
 
-from gpulab.lockstep.counts import Counts
-from gpulab.lockstep.kernels import run_kernel
+from gpulab.lockstep import Counts, run_kernel
 from gpulab.workbook.lessons.exercises.exercise import BareKernelExercise, Draw, Exercise, Inputs, Limit, Slips, require
 
 LEFTOVER = 1000.0  # what an output that is not cleared holds

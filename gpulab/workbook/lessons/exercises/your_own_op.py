@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from scipy.spatial.distance import cdist
 
-from gpulab.lockstep.counts import Counts
+from gpulab.lockstep import Counts
 from gpulab.workbook.lessons.exercises.custom_ops import check_op
 from gpulab.workbook.lessons.exercises.exercise import Draw, Exercise, Inputs, KernelExercise, Limit, Slips
 

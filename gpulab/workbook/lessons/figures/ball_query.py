@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.patches import Circle, Rectangle
 from scipy.spatial import KDTree
 
-from gpulab.lockstep.run import Run
+from gpulab.lockstep import Run
 from gpulab.workbook.drawing.plots import COLORS, literal, plot_relative, show
 from gpulab.workbook.measure.check_inputs import as_array
 from gpulab.workbook.measure.report import note

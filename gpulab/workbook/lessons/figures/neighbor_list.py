@@ -11,11 +11,11 @@ from matplotlib.axes import Axes
 from matplotlib.patches import Circle, Polygon
 
 from gpulab import neighbor_list
+from gpulab.lockstep.tables import Table
 from gpulab.workbook.data import published
 from gpulab.workbook.data.structures import Structure
 from gpulab.workbook.drawing.plots import COLORS, color_of, literal, log_axes
 from gpulab.workbook.measure.profiling import Breakdown
-from gpulab.workbook.measure.report import Table
 from gpulab.workbook.measure.timing import Timings
 
 BLUE, ORANGE, GREY = COLORS[0], COLORS[1], "#BBBBBB"
