@@ -12,6 +12,7 @@ from gpulab import __version__
 from gpulab.bundle import BUNDLE, PACKAGE
 
 SEARCH = (
+    "torch_internals",
     "search/cpu",
     "search/compiling",
     "search/devices",
@@ -47,7 +48,7 @@ NEIGHBOR_LIST = (
 LAYERS = {
     "ball_query": SEARCH + BALL_QUERY,
     "neighbor_list": SEARCH + NEIGHBOR_LIST,
-    "layer_norm": ("layer_norm_derivatives", "layer_norm_triton", "layer_norm_engine", "layer_norm"),
+    "layer_norm": ("torch_internals", "layer_norm_derivatives", "layer_norm_triton", "layer_norm_engine", "layer_norm"),
 }
 USES = {
     "ball_query": "indices, counts, truncated = ball_query(points, queries, radius=0.1, max_points=32)",

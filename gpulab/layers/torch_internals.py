@@ -1,0 +1,126 @@
+"""The private names of torch that we use, each under a plain name. None has a public form in torch 2.10 to 2.13.
+
+Those that a layer needs in every call are aliases, which add no time.
+"""
+
+import contextlib
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch.autograd import forward_ad
+
+assert_on_device = torch._assert_async  # (condition, message), with no wait for the host
+profiler_range = torch._C._profiler._RecordFunctionFast  # `record_function` would not be given a GPU kernel's time
+in_func_transform = torch._C._are_functorch_transforms_active  # `vmap`, `grad` and the rest of `torch.func`
+hide_func_transforms = torch._functorch.pyfunctorch.temporarily_clear_interpreter_stack
+TorchDispatchMode = torch.utils._python_dispatch.TorchDispatchMode
+
+
+def in_forward_mode() -> bool:
+    return forward_ad._current_level >= 0
+
+
+def in_tracer() -> bool:
+    """Whether the compiler, `torch.jit.trace` or a dispatch mode, such as that of `make_fx`, sees each op."""
+    return torch.compiler.is_compiling() or torch.jit.is_tracing() or torch._C._len_torch_dispatch_stack() > 0
+
+
+def is_transformed(*tensors: torch.Tensor | None) -> bool:
+    """Whether `torch.func` or forward mode follows one of these. That a transform is active says too little: a
+    checkpoint may run a call again inside one, and must then take the same path as before."""
+    if not in_func_transform() and forward_ad._current_level < 0:
+        return False
+    if torch.compiler.is_compiling():  # which cannot ask a tensor
+        return True
+    is_wrapped = torch._C._functorch.is_functorch_wrapped_tensor
+    return any(is_wrapped(t) or forward_ad.unpack_dual(t).tangent is not None for t in tensors if t is not None)
+
+
+def holds_real_values(*values: object) -> bool:
+    """Whether the memory of those that are tensors holds their values, in a call that nothing traces or transforms."""
+    if in_tracer() or in_func_transform():
+        return False
+    tensors = (value for value in values if isinstance(value, torch.Tensor))
+    return all(type(t) in (torch.Tensor, torch.nn.Parameter) and not (t.is_meta or t.is_neg()) for t in tensors)
+
+
+def change_count(tensor: torch.Tensor) -> int:
+    """How often torch has changed it in place. Writes through `.data` or by a kernel are missed."""
+    return tensor._version
+
+
+def in_backward_pass() -> bool:
+    return torch._C._current_autograd_node() is not None
+
+
+def saved_by_running_node(*names: str) -> list[Any]:
+    """In a hook on one of torch's backward passes, what it saved under these names."""
+    node = torch._C._current_autograd_node()
+    return [getattr(node, f"_saved_{name}") for name in names]
+
+
+def has_saved_tensors_hooks() -> bool:
+    """As inside a checkpoint."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
+def allows_saved_tensors_hooks() -> bool:
+    return torch._C._autograd._saved_tensors_hooks_is_enabled()  # type: ignore[attr-defined]
+
+
+def has_hooks(module: torch.nn.Module) -> bool:
+    return bool(
+        module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
+    )
+
+
+def weight_tables(module: torch.nn.Module) -> list[dict[str, Any]]:
+    """The dictionaries that hold its own parameters and buffers. There are none to touch where FSDP swaps them."""
+    return [] if getattr(module, "_is_fsdp_managed_module", False) else [module._parameters, module._buffers]
+
+
+def with_weights(module: torch.nn.Module, convert: Callable[[torch.Tensor], torch.Tensor]) -> torch.nn.Module:
+    """A stand-in with converted weights. `functional_call` would change `module`, which other threads may be using."""
+    stand_in = object.__new__(type(module))
+    vars(stand_in).update(vars(module), _compiled_call_impl=None)  # after `compile()`, it would call `module` itself
+    for table in ("_parameters", "_buffers"):
+        tensors = vars(module)[table].items()
+        vars(stand_in)[table] = {name: None if tensor is None else convert(tensor) for name, tensor in tensors}
+    parts = module._modules.items()
+    stand_in._modules = {name: None if part is None else with_weights(part, convert) for name, part in parts}
+    return stand_in
+
+
+def metadata_of(state_dict: Mapping[str, object]) -> dict[str, dict[str, object]]:
+    """What torch saves beside the keys, by the path of each module. A plain `dict` has none."""
+    return getattr(state_dict, "_metadata", {})
+
+
+def schema_of(op: Any) -> torch.FunctionSchema:
+    """The name, arguments and results of an op that a dispatch mode is given."""
+    return op._schema
+
+
+def custom_op_named(name: str) -> torch.library.CustomOpDef | None:
+    return torch._library.custom_ops.OPDEFS.get(name)
+
+
+def custom_op_body(op: torch.library.CustomOpDef) -> Callable[..., Any]:
+    """The function that `torch.library.custom_op` was given."""
+    return op._init_fn
+
+
+def forget_compiled(function: Callable[..., object]) -> None:
+    """Drop what `torch.compile` has made of this function, and of no other."""
+    torch._dynamo.reset_code(function.__code__)
+
+
+def fake_tensors() -> contextlib.AbstractContextManager[object]:
+    """In here, a new tensor has a shape, a dtype and a device, but no memory."""
+    return torch._subclasses.FakeTensorMode()
+
+
+def tree_leaves(nested: object) -> list[Any]:
+    """All that nested lists, tuples and dictionaries hold."""
+    return torch.utils._pytree.tree_leaves(nested)
