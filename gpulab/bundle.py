@@ -4,7 +4,7 @@ import dataclasses
 import os
 from pathlib import Path
 
-from gpulab.saving import checksum, create_file, replace_file
+from gpulab.saving import checksum, create_file, writing
 
 PACKAGE = Path(__file__).parent
 BUNDLE = PACKAGE / "bundled" if (PACKAGE / "bundled").is_dir() else PACKAGE.parent
@@ -63,7 +63,8 @@ def copy_workbook(folder: Path) -> Copy:
         elif checksum(target) == checksum(source):
             continue
         elif name in old and not target.is_symlink() and checksum(target) == old[name]:
-            replace_file(target, source.read_bytes())
+            with writing(target) as draft:
+                draft.write_bytes(source.read_bytes())
             done.updated.append(name)
         elif name in old and (is_old_folder or (name == START and has_old_start(folder))):
             done.old_edited.append(name)

@@ -17,29 +17,31 @@ def checksum(path: Path) -> str | None:
 
 
 @contextlib.contextmanager
-def draft_of(path: Path) -> Iterator[Path]:
-    """Where to write a file before it is renamed. That is in a new folder, so no one's file has the name."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".gpulab-", dir=path.parent) as folder:
-        yield Path(folder, path.name)
+def writing(path: Path, *, replace: bool = True) -> Iterator[Path]:
+    """Yields a draft to write, which becomes `path` if the block ends without an error. A link stays a link.
 
-
-def replace_file(path: Path, content: bytes) -> None:
-    with draft_of(path) as draft:
-        draft.write_bytes(content)
-        draft.replace(path)
+    Without `replace`, a name that is taken raises FileExistsError. Of several who try at once, one succeeds.
+    """
+    target = path.resolve() if replace else path
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".gpulab-", dir=target.parent) as folder:
+        draft = Path(folder, path.name)  # in a new folder, so no one's file has the name
+        yield draft
+        with draft.open("r+b") as file:
+            os.fsync(file.fileno())
+        if not replace:
+            with contextlib.suppress(OSError):  # the name is taken, or the file system has no hard links
+                os.link(draft, target)  # unlike a rename, this never replaces a file
+                return
+            target.touch(exist_ok=False)
+        draft.replace(target)
 
 
 def create_file(path: Path, content: bytes) -> bool:
-    """Returns False, and changes nothing, if the name is taken. Of several who try at once, one succeeds."""
-    with draft_of(path) as draft:
-        draft.write_bytes(content)
-        try:
-            os.link(draft, path)  # unlike a rename, this never replaces a file
-        except OSError:  # the name is taken, or the file system has no hard links
-            try:
-                path.touch(exist_ok=False)
-            except FileExistsError:
-                return False
-            draft.replace(path)
-    return True
+    """Returns False, and changes nothing, if the name is taken."""
+    path.parent.mkdir(parents=True, exist_ok=True)  # a file in the folder's place is an error, and not a taken name
+    with contextlib.suppress(FileExistsError):
+        with writing(path, replace=False) as draft:
+            draft.write_bytes(content)
+        return True
+    return False

@@ -9,7 +9,7 @@ from xml.sax.saxutils import escape
 import numpy as np
 import torch
 
-from gpulab.saving import draft_of
+from gpulab.saving import writing
 from gpulab.workbook.data.cells import Block, Contents
 from gpulab.workbook.data.files import FileName
 from gpulab.workbook.data.formats.vtk import save_with_pyvista
@@ -90,10 +90,7 @@ def write_vtu(source: FileName, fields: Mapping[str, torch.Tensor | np.ndarray],
         contents.point_data[in_xml] = values.reshape(len(values), -1).squeeze(1).contiguous().numpy()
     has_polyhedra = any(block.shape == "polyhedron face" for block in contents.blocks)
     save = save_with_pyvista if has_polyhedra else save_with_meshio
-    target = output.resolve()  # a link stays a link
-    with draft_of(target) as draft:
-        draft = draft.with_suffix(".vtu")  # pyvista takes the format from it, and a link's target may have any
+    with writing(output) as draft:
         save(contents, draft)
         add_mark(draft)
         check_replaceable(output)  # again, since a large mesh takes minutes
-        draft.replace(target)

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from gpulab.saving import checksum, create_file, replace_file
+from gpulab.saving import checksum, create_file, writing
 from gpulab.workbook.data.files import FileName
 from gpulab.workbook.measure.report import note
 from gpulab.workbook.measure.timing import Measurement, Timings
@@ -45,7 +45,8 @@ def as_json(results: Results) -> bytes:
 
 
 def save_results(results: Results, name: FileName) -> None:
-    replace_file(Path(name), as_json(results))
+    with writing(Path(name)) as draft:
+        draft.write_bytes(as_json(results))
 
 
 @contextlib.contextmanager

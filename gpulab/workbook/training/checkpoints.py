@@ -1,7 +1,6 @@
 """Write checkpoints, read them, and refuse one that belongs to another run. docs/training.md has the format."""
 
 import io
-import os
 import zipfile
 from pathlib import Path
 from typing import Any
@@ -9,7 +8,7 @@ from typing import Any
 import torch
 from torch.utils.serialization import config as serialization
 
-from gpulab.saving import checksum, draft_of
+from gpulab.saving import checksum, writing
 
 FORMAT, VERSION = "gpulab-checkpoint", 3
 REMEDY = "Repeat its flags and files, or name another --checkpoint to start afresh."
@@ -17,14 +16,8 @@ State = dict[str, Any]
 
 
 def save_checkpoint(path: Path, state: State) -> None:
-    """Write beside it, then rename: a job that dies halfway leaves the last checkpoint whole."""
-    path = path.resolve()  # a link stays a link
-    with draft_of(path) as draft:
-        with draft.open("wb") as file, serialization.patch({"save.compute_crc32": True}):  # type: ignore[attr-defined]
-            torch.save({"format": FORMAT, "version": VERSION, **state}, file)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
+    with writing(path) as draft, draft.open("wb") as file, serialization.patch({"save.compute_crc32": True}):  # type: ignore[attr-defined]
+        torch.save({"format": FORMAT, "version": VERSION, **state}, file)
 
 
 class CheckpointFile:
