@@ -8,10 +8,10 @@ from pathlib import Path
 
 import pytest
 
-from gpulab import bundle
 from gpulab.benchmarks import layer_norm
 from gpulab.benchmarks.runner import Workload
 from gpulab.commands.cli import main
+from gpulab.commands.lab import copy_workbook
 from gpulab.saving import create_file
 from gpulab.workbook import load_results
 from gpulab.workbook.data import structures
@@ -28,6 +28,12 @@ def test_of_many_who_create_a_file_at_once_one_succeeds(tmp_path, monkeypatch, h
         created = list(pool.map(lambda number: create_file(tmp_path / "file", bytes([number])), range(32)))
     assert sum(created) == 1 and (tmp_path / "file").read_bytes() == bytes([created.index(True)])
     assert os.listdir(tmp_path) == ["file"]
+
+
+def test_a_file_in_the_folders_place_is_not_taken_for_a_name_in_use(tmp_path):
+    (tmp_path / "results").write_text("mine")
+    with pytest.raises(FileExistsError):
+        create_file(tmp_path / "results/r.json", b"")
 
 
 @pytest.fixture
@@ -99,7 +105,7 @@ def test_lab_keeps_a_file_that_appears_while_it_copies(tmp_path, monkeypatch):
         return found
 
     monkeypatch.setattr(os.path, "lexists", look_and_then_save)
-    assert Path("docs/api.md") not in bundle.copy_workbook(tmp_path).added and page.read_text() == "mine"
+    assert Path("docs/api.md") not in copy_workbook(tmp_path)[0] and page.read_text() == "mine"
 
 
 def test_fetch_keeps_a_users_file_that_has_a_molecules_name(tmp_path, monkeypatch, capsys):

@@ -1,4 +1,4 @@
-"""Try each back end on a tiny problem, and say why one does not work and what to do."""
+"""`gpulab doctor`: try each back end on a tiny problem, and say why one does not work and what to do."""
 
 import importlib
 import importlib.metadata
@@ -86,10 +86,8 @@ def layer_norm_on(backend: str, device: str) -> str:
 
 
 def graph_library_on(backend: str, package: str, device: str) -> str:
-    model, features = (
-        MeshGraphNet(1, 1, 1, hidden=4, layers=1, backend=backend).to(device),
-        torch.ones(2, 1, device=device),
-    )
+    model = MeshGraphNet(1, 1, 1, hidden=4, layers=1, backend=backend).to(device)
+    features = torch.ones(2, 1, device=device)
     model(features, features, torch.tensor([[0, 1], [1, 0]], device=device)).sum().backward()
     found = f"{package} {importlib.metadata.version(package)} on {device}"
     if backend == "dgl" and dgl_lacks_torchs_allocator(torch.device(device)):
@@ -100,13 +98,10 @@ def graph_library_on(backend: str, package: str, device: str) -> str:
 def workbook_packages() -> str:
     names = ("scipy", "matplotlib", "jupyterlab", "nbval", "ase", "meshio", "openmm")
     try:
-        return ", ".join(
-            f"{name} {importlib.metadata.version(name)}"
-            for name in names[:3]
-            if all(map(importlib.metadata.version, names))
-        )
+        found = [f"{name} {importlib.metadata.version(name)}" for name in names]
     except importlib.metadata.PackageNotFoundError as error:
         raise RuntimeError(f'{error.name} is missing. In a checkout: pip install ".[workbook]"') from error
+    return ", ".join(found[:3])
 
 
 def examine() -> list[Finding]:
@@ -128,3 +123,9 @@ def examine() -> list[Finding]:
         except Exception as error:
             findings.append(Finding(name, False, str(error) or type(error).__name__))
     return findings
+
+
+def run(strict: bool) -> int:
+    findings = examine()
+    print(*findings, sep="\n")
+    return int(strict and not all(finding.works for finding in findings))

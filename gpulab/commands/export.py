@@ -158,3 +158,8 @@ def export_layer(layer: str) -> str:
 def export_short(layer: str) -> str:
     source = read_source(PACKAGE / "short" / f"{layer}.py")
     return f"{opening(layer, [source], source.about)}\n{source.code}\n"
+
+
+def run(layer: str, short: bool) -> int:
+    print(export_short(layer) if short else export_layer(layer), end="")
+    return 0

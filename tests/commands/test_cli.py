@@ -1,6 +1,5 @@
-import hashlib
+import argparse
 import os
-import re
 import shutil
 import socket
 import subprocess
@@ -17,128 +16,58 @@ import torch
 from packaging.requirements import Requirement
 from tqdm import tqdm
 
-from gpulab import bundle
+import gpulab
+from gpulab.commands import cli, export
 from gpulab.commands.cli import main
 from gpulab.commands.doctor import warp_driver_advice
-from gpulab.workbook import recorded, sweep
+from gpulab.workbook import sweep
 from gpulab.workbook.measure import timing
 from gpulab.workbook.measure.machine import pick_device
-from tests.helpers import ROOT
+from tests.helpers import ROOT, run_python
+
+COMMANDS = ("lab", "doctor", "export", "bench", "data")
+START_THE_SCRIPT = """
+import contextlib, sys, gpulab_command
+with contextlib.redirect_stderr(sys.stdout):
+    try:
+        gpulab_command.main()
+    except SystemExit as end:
+        print("exit", end.code, "with", sorted({"gpulab", "numpy", "torch", "warp"} & sys.modules.keys()))
+"""
 
 
-def test_lab_never_overwrites_a_readers_edits(tmp_path, capsys):
-    assert main(["lab", str(tmp_path), "--no-open"]) == 0
-    edited, deleted = tmp_path / "notebooks/03_ball_query.ipynb", tmp_path / "docs/api.md"
-    edited.write_text("mine")
-    deleted.unlink()
-    assert main(["lab", str(tmp_path), "--no-open"]) == 0
-    assert edited.read_text() == "mine" and deleted.exists() and f"Kept your {edited}" in capsys.readouterr().out
+@pytest.mark.parametrize(
+    "arguments, code, words",
+    [
+        ("--version", 0, f"gpulab {gpulab.__version__}\n"),
+        ("--help", 0, "usage: gpulab [-h] [--version]"),
+        *[(f"{command} --help", 0, f"usage: gpulab {command}") for command in COMMANDS],
+        ("", 2, "required: command"),
+        ("export nothing", 2, "invalid choice"),
+        ("bench all --repeats 0", 2, "--repeats: must be a whole number of at least 1"),
+        ("bench all --repeats many", 2, "--repeats: must be a whole number of at least 1"),
+        *[(f"bench all --device {name}", 2, "such as cuda:1") for name in ("gpu", "mps", "cuda:", "cuda:-1")],
+    ],
+)
+def test_help_and_usage_errors_load_no_library(arguments, code, words):
+    printed = run_python(START_THE_SCRIPT, *arguments.split(), PYTHONPATH=None)  # a pretended GPU would load torch
+    assert words in printed and printed.endswith(f"exit {code} with []\n")
 
 
-OLD_FILES = {
-    "notebooks/00_start_here.ipynb": "Next: [1. Ball query](01_ball_query.ipynb).",
-    "notebooks/01_ball_query.ipynb": "an old lesson",
-    "notebooks/02_neighbor_list.ipynb": "another old lesson",
-    "docs/api.md": "an old page",
-    "docs/benchmarks.md": "another old page",
-}
+def test_every_option_has_help(monkeypatch):
+    helps, add = [], argparse.ArgumentParser.add_argument
+
+    def add_and_record(parser, *names, **options):
+        helps.append(options.get("help"))
+        return add(parser, *names, **options)
+
+    monkeypatch.setattr(argparse.ArgumentParser, "add_argument", add_and_record)
+    cli.make_parser()
+    assert len(helps) > len(COMMANDS) and all(helps)
 
 
-@pytest.fixture
-def old_folder(tmp_path, monkeypatch):
-    """A folder with 0.1.0's names, and a list of checksums that fits it."""
-    folder, checksums = tmp_path / "book", tmp_path / "checksums"
-    for name, text in OLD_FILES.items():
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / name).write_text(text)
-    rows = [f"{hashlib.sha256(text.encode()).hexdigest()}  {name}\n" for name, text in OLD_FILES.items()]
-    checksums.write_text("".join(rows))
-    monkeypatch.setattr(bundle, "OLD_CHECKSUMS", checksums)
-    return folder
-
-
-def contents(folder):
-    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
-
-
-def listed_under(words, folder, report):
-    section = re.search(rf"{words}.*:\n((?:  .*\n)+)", report)[1]
-    return [Path(line.strip()).relative_to(folder).as_posix() for line in section.splitlines()]
-
-
-def test_lab_brings_an_old_folder_up_to_date(old_folder, capsys):
-    mine = {"notebooks/01_ball_query.ipynb": b"solved", "docs/api.md": b"notes", "data/results/mine.json": b"{}"}
-    (old_folder / "data/results").mkdir(parents=True)
-    for name, content in mine.items():
-        (old_folder / name).write_bytes(content)
-    assert main(["lab", str(old_folder), "--no-open"]) == 0
-
-    after, report = contents(old_folder), capsys.readouterr().out
-    lessons = {f"notebooks/{path.name}": path.read_bytes() for path in ROOT.glob("notebooks/*.ipynb")}
-    assert (mine | lessons).items() <= after.items()
-    assert after["docs/benchmarks.md"] == (ROOT / "docs/benchmarks.md").read_bytes()
-    assert after["notebooks/02_neighbor_list.ipynb"] == b"another old lesson"
-    assert listed_under("up to date", old_folder, report) == ["docs/benchmarks.md", "notebooks/00_start_here.ipynb"]
-    assert listed_under("your edits", old_folder, report) == ["docs/api.md", "notebooks/01_ball_query.ipynb"]
-    assert listed_under("no longer used", old_folder, report) == ["notebooks/02_neighbor_list.ipynb"]
-    assert main(["lab", str(old_folder), "--no-open"]) == 0 and contents(old_folder) == after
-
-
-@pytest.mark.parametrize("edited", [OLD_FILES["notebooks/00_start_here.ipynb"] + " and outputs", "all rewritten"])
-def test_the_new_start_lesson_goes_beside_an_edited_old_one(old_folder, edited):
-    old_start = old_folder / "notebooks/00_start_here.ipynb"
-    old_start.write_text(edited)
-    new_start = old_folder / bundle.copy_workbook(old_folder).start
-    assert new_start.read_bytes() == (ROOT / "notebooks/00_start_here.ipynb").read_bytes()
-    new_start.write_text("edited in its turn")
-    assert old_folder / bundle.copy_workbook(old_folder).start == new_start
-    assert (old_start.read_text(), new_start.read_text()) == (edited, "edited in its turn")
-
-
-def test_an_edited_start_lesson_of_this_release_stays_the_start(tmp_path):
-    start = tmp_path / bundle.copy_workbook(tmp_path).start
-    start.write_bytes(start.read_bytes() + b" ")
-    again = bundle.copy_workbook(tmp_path)
-    assert tmp_path / again.start == start and not again.added and not again.old_edited
-
-
-def test_lab_leaves_a_link_to_an_old_file_alone(old_folder, tmp_path):
-    link, elsewhere = old_folder / "docs/api.md", tmp_path / "api.md"
-    link.rename(elsewhere)
-    link.symlink_to(elsewhere)
-    bundle.copy_workbook(old_folder)
-    assert link.is_symlink() and elsewhere.read_text() == "an old page"
-
-
-def test_lab_changes_nothing_in_a_checkout(old_folder):
-    (old_folder / "gpulab").mkdir()
-    (old_folder / "gpulab/bundle.py").touch()
-    before = contents(old_folder)
-    assert main(["lab", str(old_folder), "--no-open"]) == 0 and contents(old_folder) == before
-
-
-def test_the_checksums_cover_the_released_lessons():
-    lessons = [name.stem for name in bundle.old_checksums() if name.suffix == ".ipynb"]
-    assert (len(lessons), lessons[0], lessons[-1]) == (7, "00_start_here", "06_scaling_out")
-
-
-@pytest.mark.parametrize("terminal", [".", "notebooks"])
-def test_bench_saves_where_the_lessons_look(tmp_path, monkeypatch, terminal):
-    bundle.copy_workbook(tmp_path)
-    before = len(recorded("layer_norm", tmp_path / "data/results"))
-    monkeypatch.chdir(tmp_path / terminal)
-    small = ["--only", "1,000 x 128, float32", "--repeats", "1"]
-    assert main(["bench", "layer_norm", *small, "--output", "data/results/mine.json"]) == 0
-    monkeypatch.chdir(tmp_path / "notebooks")
-    assert len(recorded("layer_norm")) == before + 1
-
-
-def test_other_outputs_are_saved_where_they_say(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    assert bundle.place_of_result(Path("data/results/mine.json")) == Path("data/results/mine.json")
-    bundle.copy_workbook(tmp_path)
-    monkeypatch.chdir(tmp_path / "notebooks")
-    assert bundle.place_of_result(Path("mine.json")) == Path("mine.json")
+def test_the_parser_offers_every_layer_that_can_be_exported():
+    assert set(cli.LAYERS) == set(export.LAYERS)
 
 
 @pytest.mark.parametrize("is_terminal", [True, False])
@@ -189,6 +118,7 @@ def test_a_lesson_runs_from_an_installed_wheel(tmp_path):
     run(sys.executable, "-m", "pip", "--python", python, "install", "--no-deps", *tmp_path.glob("*.whl"))
     (packages / "libraries.pth").write_text(sysconfig.get_path("purelib"))
     assert str(packages) in run(python, "-c", "import gpulab; print(gpulab.__file__)")
+    assert run(tmp_path / "env/bin/gpulab", "--version") == f"gpulab {gpulab.__version__}\n"
     assert "MIT License" in run(tmp_path / "env/bin/gpulab", "export", "layer_norm")
     run(tmp_path / "env/bin/gpulab", "lab", "copy", "--no-open")
     assert list((tmp_path / "copy/data/results").glob("*.json"))

@@ -16,6 +16,7 @@ from typing import Any
 
 from gpulab.commands.cli import BENCHMARKS
 from gpulab.commands.doctor import driver_version
+from gpulab.saving import writing
 from gpulab.workbook.measure.machine import describe
 from gpulab.workbook.measure.results import save_results
 from tools.gpu_report.steps import ROOT, Stage, Step
@@ -75,7 +76,8 @@ def open_report(folder: Path) -> dict[str, Any]:
     else:
         print("Listing the CUDA tests. Each step then prints a line when it ends.", flush=True)
         now |= {"date": datetime.date.today().isoformat(), "steps": list_steps()}
-    path.write_text(json.dumps(now, indent=1))
+    with writing(path) as draft:
+        draft.write_text(json.dumps(now, indent=1))
     return now
 
 
