@@ -1,6 +1,5 @@
 """Find the arrays among a launch's arguments, and point the kernel at regions that stand for them."""
 
-import ctypes
 import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -10,6 +9,7 @@ import warp as wp
 
 from gpulab.lockstep.memory import SECTOR, SPACING, Region, bytes_at
 from gpulab.lockstep.races import History
+from gpulab.lockstep.warp_internals import member_types, scalar_bytes
 
 
 class Argument(NamedTuple):
@@ -22,9 +22,9 @@ def arrays_in(argument: Argument) -> Iterator[Argument]:
     name, declared, value = argument
     if hasattr(value, "strides"):
         yield argument
-    elif hasattr(declared, "vars") and isinstance(value, ctypes.Structure) and not hasattr(declared, "ndim"):
-        for member, variable in declared.vars.items():  # a struct
-            yield from arrays_in(Argument(f"{name}.{member}", variable.type, getattr(value, member)))
+    elif wp.types.type_is_struct(declared):
+        for member, kind in member_types(declared).items():
+            yield from arrays_in(Argument(f"{name}.{member}", kind, getattr(value, member)))
 
 
 def array_region(name: str, pointer: int, array: Argument, base: int) -> Region:
@@ -72,7 +72,6 @@ def redirect_arrays(arguments: list[Argument], first_base: int) -> list[Region]:
                 setattr(array.value, member, region.base + region.origin)
                 regions.append(region)
                 # Two threads may each have a component of a vector, or a member of a struct.
-                scalar = getattr(array.declared.dtype, "_type_", ctypes.c_byte)
-                place_bytes.append(ctypes.sizeof(scalar))
+                place_bytes.append(scalar_bytes(array.declared.dtype))
     share_histories(regions, place_bytes)
     return regions

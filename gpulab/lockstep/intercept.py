@@ -1,99 +1,102 @@
-"""Take over Warp's launches on the CPU. Warp still checks and packs the arguments, and then calls us to run them.
-
-Warp has no documented way to do this, so the tests of this file must be run when it is upgraded.
-"""
+"""Take over one Python thread's Warp launches. Warp is patched for all threads, but the others pass through."""
 
 import contextlib
 import contextvars
+import functools
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
-from unittest import mock
 
 import warp as wp
-from warp._src import context
 
-from gpulab.layers.search.compiling import compiling
+from gpulab.layers.search.compiling import compile_lock, compiling
+from gpulab.lockstep import warp_internals
 from gpulab.lockstep.arguments import Argument
-from gpulab.lockstep.build import ARCHITECTURE, program_for
 from gpulab.lockstep.kernels import after_failure
-from gpulab.lockstep.patching import muted_stderr
+from gpulab.lockstep.patching import muted_stderr, replaced
 from gpulab.lockstep.program import Program
+from gpulab.lockstep.ptx import ARCHITECTURE, Reader
+from gpulab.lockstep.source_lines import SourceLine, assign_lines, python_files
 from gpulab.lockstep.threads import Grid
 
-DEFAULT_BLOCK_DIM, MAX_BLOCK_DIM = 256, 1024  # on CUDA
-RUNNING = contextvars.ContextVar("gpulab.lockstep", default=False)  # the layers look for this name
-TAKEN = threading.RLock()  # patches must be undone in reverse order, so a second Python thread waits for the first
+
+class Takeover:
+    """One `with lockstep()`. It is false once it has ended, since a task that was started inside may live on."""
+
+    def __init__(self, run: Callable[[Program, Grid, list[Argument]], None]) -> None:
+        self.run, self.one_at_a_time = run, threading.Lock()
+
+    def __bool__(self) -> bool:
+        return self in takeovers
 
 
-class Unbuilt:
-    """Stands in for a module's CPU build, which would take seconds, and fail on code that is only for CUDA."""
-
-    cluster_dim, det_launch_meta = 1, None
-
-    def __init__(self, module: wp.Module, block_dim: int, kernel: wp.Kernel | None = None) -> None:
-        self.module, self.block_dim, self.kernel = module, block_dim, kernel
-
-    def get_kernel_hooks(self, kernel: wp.Kernel) -> "Unbuilt":
-        return Unbuilt(self.module, self.block_dim, kernel)
-
-    # Only a launch that was recorded inside lockstep, and is replayed outside, gets as far as these.
-    def forward(self, *packed: Any) -> None:
-        self.module.load("cpu", self.block_dim).get_kernel_hooks(self.kernel).forward(*packed)
-
-    def backward(self, *packed: Any) -> None:
-        self.module.load("cpu", self.block_dim).get_kernel_hooks(self.kernel).backward(*packed)
+RUNNING = contextvars.ContextVar[Any]("gpulab.lockstep", default=None)  # the layers look for this name
+takeovers: set[Takeover] = set()  # of all threads: the first patches Warp, and the last restores it
+patches, patching = contextlib.ExitStack(), threading.Lock()
 
 
-def load_nothing(module: wp.Module, device: Any, block_dim: int | None = None, *rest: Any, **options: Any) -> Unbuilt:
-    if not wp.get_device(device).is_cpu:
-        raise ValueError(f"lockstep runs on CPU tensors, got a launch on {device}. Move the inputs with .cpu()")
-    module.get_module_hash()  # which also reads from each kernel how many dimensions it has
-    return Unbuilt(module, block_dim or DEFAULT_BLOCK_DIM)
+@functools.cache
+def start_warp() -> None:
+    with compile_lock, muted_stderr(), compiling():  # it says "no driver"
+        pass
 
 
-def block_dim_on_cuda(device: Any, block_dim: int | None, **options: Any) -> int:
-    if block_dim is not None and block_dim > MAX_BLOCK_DIM:
-        raise ValueError(f"block_dim must be at most {MAX_BLOCK_DIM}, got {block_dim}")
-    return DEFAULT_BLOCK_DIM if block_dim is None or block_dim <= 0 else int(block_dim)
+def program_for(kernel: wp.Kernel, block_dim: int, backward: bool) -> Program:
+    programs, key = warp_internals.kept_with(kernel), (block_dim, backward)
+    if key not in programs:
+        options = {"block_dim": block_dim, "enable_backward": backward, "lineinfo": True, "mode": "release"}
+        with compile_lock:
+            twin = warp_internals.on_its_own(kernel, **options)
+            ptx, entry, shared_bytes = warp_internals.compile_to_ptx(twin, ARCHITECTURE, backward)
+        listing = Reader(ptx, shared_bytes).read_kernel(entry)
+        assign_lines(listing.instructions, python_files(ptx), SourceLine(*warp_internals.def_line(kernel)))
+        name = kernel.key.split("__locals__")[-1]
+        programs[key] = Program(f"{name} (backward)" if backward else name, listing)
+    return programs[key]
 
 
-def has_cuda_compiler() -> bool:
-    with muted_stderr(), compiling():  # which starts Warp, and it says "no driver"
-        return ARCHITECTURE in wp.get_cuda_supported_archs()
+def invoke(kernel: wp.Kernel, build: object, packed: Sequence[Any], backward: bool) -> None:
+    """`packed` holds the launch's bounds, its arguments, and in a backward pass their gradients."""
+    __tracebackhide__ = True
+    declared, bounds, takeover = warp_internals.argument_types(kernel), packed[0], RUNNING.get()
+    names = ["dim", *declared, *(f"{name}.grad" for name in declared)]
+    arguments = list(map(Argument, names, [None, *declared.values(), *declared.values()], packed))
+    grid = Grid(tuple(bounds.shape), bounds.size, getattr(build, "block_dim", warp_internals.DEFAULT_BLOCK_DIM))
+    try:
+        program = program_for(kernel, grid.block_dim, backward)
+        if not isinstance(build, warp_internals.Unbuilt) and any(passage.is_ready for passage in program.passages):
+            raise ValueError(
+                f"{program.name}'s threads work together, and a launch that was recorded for the CPU "
+                "has forgotten its block_dim. Record it inside lockstep."
+            )
+        with takeover.one_at_a_time:  # `asyncio.to_thread` lends it to other threads
+            takeover.run(program, grid, arguments)
+    except Exception as error:  # the message names the kernel's line, and our frames would bury it
+        raise after_failure(kernel, error) from None
+
+
+def only_in_lockstep(stand_in: Callable[..., Any], original: Callable[..., Any]) -> Callable[..., Any]:
+    def either(*args: object, **options: object) -> Any:
+        __tracebackhide__ = True
+        return (stand_in if RUNNING.get() else original)(*args, **options)
+
+    return either
 
 
 @contextlib.contextmanager
 def launches_going_to(run: Callable[[Program, Grid, list[Argument]], None]) -> Iterator[None]:
-    one_at_a_time = threading.Lock()
-
-    def invoke(kernel: wp.Kernel, hooks: Any, params: Sequence[Any], backward: bool) -> None:
-        __tracebackhide__ = True
-        bounds, declared = params[0], kernel.adj.args
-        names = ["dim", *(arg.label for arg in declared), *(f"{arg.label}.grad" for arg in declared)]
-        types = [None, *(arg.type for arg in declared * 2)]
-        grid = Grid(tuple(bounds.shape), bounds.size, getattr(hooks, "block_dim", DEFAULT_BLOCK_DIM))
-        try:
-            with one_at_a_time:
-                program = program_for(kernel, grid.block_dim, backward)
-                if not isinstance(hooks, Unbuilt) and any(passage.is_ready for passage in program.passages):
-                    raise ValueError(
-                        f"{program.name}'s threads work together, and a launch that was recorded for the CPU "
-                        "has forgotten its block_dim. Record it inside lockstep."
-                    )
-                run(program, grid, list(map(Argument, names, types, params)))
-        except Exception as error:  # the message names the kernel's line, and our frames would bury it
-            raise after_failure(kernel, error) from None
-
-    with (
-        TAKEN,
-        mock.patch.multiple(context, invoke=invoke, invoke_cpu_blocks=invoke),
-        mock.patch.object(context, "_resolve_launch_block_dim", block_dim_on_cuda),
-        mock.patch.object(wp.Module, "load", load_nothing),
-        wp.ScopedDevice("cpu"),
-    ):
-        token = RUNNING.set(True)
-        try:
-            yield
-        finally:
-            RUNNING.reset(token)
+    takeover, outer = Takeover(run), RUNNING.get()
+    try:
+        with patching:
+            takeovers.add(takeover)
+            if len(takeovers) == 1:
+                for owner, name, stand_in in warp_internals.stand_ins(invoke):
+                    patches.enter_context(replaced(owner, name, only_in_lockstep(stand_in, getattr(owner, name))))
+        RUNNING.set(takeover)
+        yield
+    finally:
+        RUNNING.set(outer)
+        with patching:
+            takeovers.discard(takeover)
+            if not takeovers:
+                patches.close()

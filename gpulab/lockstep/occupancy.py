@@ -8,7 +8,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from gpulab.lockstep.kernels import on_its_own
+from gpulab.lockstep.ptx import ARCHITECTURE
 from gpulab.lockstep.threads import WARP
 
 # Published by NVIDIA for the H100 SXM. All but the first are limits of one processor.
@@ -45,7 +45,7 @@ def registers_of(kernel: Any, block_dim: int) -> int | None:
     """The registers of each thread in the kernel's machine code for an H100, or None without a tool to read it."""
     import warp as wp
 
-    from gpulab.lockstep.build import ARCHITECTURE
+    from gpulab.lockstep.warp_internals import on_its_own
 
     if (tool := find_cuobjdump()) is None:
         return None

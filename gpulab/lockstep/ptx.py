@@ -8,6 +8,7 @@ import numpy as np
 
 from gpulab.lockstep.source_lines import Location, SourceLine
 
+ARCHITECTURE = 90  # kernels are compiled for an H100
 TOKEN = re.compile(r"\.loc\s[^\n]*|[{}]|[\w$]+:|\S[^;]*;")
 NAME = re.compile(r"(?<![\w.])[%$A-Za-z_][\w$]*")
 FUNCTION = re.compile(

@@ -1,12 +1,15 @@
-"""`lockstep`, and the run that it hands to the reader."""
+"""The public calls. Each imports Warp only when it is called, since the rest of the workbook works without it."""
 
 import collections
 import contextlib
 import functools
-from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
 
 from gpulab.lockstep.counts import Counts, KernelRecord, total_of
+from gpulab.lockstep.ptx import ARCHITECTURE
 from gpulab.lockstep.tables import ShownAsTable, Table
 
 if TYPE_CHECKING:
@@ -74,9 +77,16 @@ class Run(ShownAsTable):
 
 def obstacle() -> str | None:
     """Why lockstep cannot run on this machine, if it cannot."""
-    from gpulab.lockstep.intercept import has_cuda_compiler
+    import warp as wp
 
-    return None if has_cuda_compiler() else "lockstep needs Warp's CUDA compiler, which its macOS wheels do not have"
+    from gpulab.lockstep.intercept import start_warp
+
+    start_warp()
+    if np.lib.NumpyVersion(np.__version__) < "2.0.0":  # it would widen the registers' integers
+        return f"lockstep needs NumPy 2, but {np.__version__} is installed: pip install --upgrade numpy"
+    if ARCHITECTURE not in wp.get_cuda_supported_archs():
+        return "lockstep needs Warp's CUDA compiler, which its macOS wheels do not have"
+    return None
 
 
 @contextlib.contextmanager
@@ -86,7 +96,6 @@ def lockstep(check: bool = True, *, watch: int = 0, max_steps: int = 3_000_000) 
     With `check`, an access out of bounds raises `IndexError`, and a race `RuntimeError`. `watch` is the number of
     the warp that `draw` shows. A launch that takes over `max_steps` is taken for an endless loop.
     """
-    # The rest of the workbook works without Warp.
     from gpulab.lockstep.intercept import launches_going_to
     from gpulab.lockstep.scheduler import run_launch
 
@@ -95,3 +104,14 @@ def lockstep(check: bool = True, *, watch: int = 0, max_steps: int = 3_000_000) 
     run = Run(watch)
     with launches_going_to(functools.partial(run_launch, records=run._records, check=check, max_steps=max_steps)):
         yield run
+
+
+def run_kernel(kernel: Any, threads: int | Sequence[int], *args: object, block_dim: int | None = None) -> None:
+    """`wp.launch` on torch's current stream, with tensors viewed as the arrays that the kernel declares."""
+    from gpulab.lockstep.kernels import after_failure, launch_on_tensors
+
+    __tracebackhide__ = True
+    try:
+        launch_on_tensors(kernel, threads, args, block_dim)
+    except Exception as error:  # the message names the kernel and its line, and Warp's frames would bury it
+        raise after_failure(kernel, error) from None

@@ -11,7 +11,6 @@ import warp as wp
 
 from gpulab import ball_query
 from gpulab import workbook as wb
-from gpulab.workbook import session
 from tests.helpers import on_side_stream, rand
 from tests.lessons.answers import run_cell, solution
 
@@ -21,10 +20,10 @@ def scaled_x(points: wp.array[wp.vec3], factor: float, out: wp.array[float]):
     out[wp.tid()] = factor * points[wp.tid()][0]
 
 
-def test_it_runs_on_views_under_both_names(device):
+def test_it_runs_on_views(device):
     points, out = torch.rand(8, 3, device=device)[::2], torch.zeros(4, device=device)
     wb.run_kernel(scaled_x, 4, points, 2, out)
-    assert torch.equal(out, 2 * points[:, 0]) and session.run_kernel is wb.run_kernel
+    assert torch.equal(out, 2 * points[:, 0])
 
 
 P, OUT = torch.zeros(4, 3), torch.zeros(4)

@@ -1,6 +1,5 @@
 """What learners write in Warp, against torch in float64, and every way to launch it."""
 
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import pytest
@@ -210,22 +209,6 @@ def test_a_tape_runs_the_backward_build():
             wp.launch(squares, 3, [x, out])
         tape.backward(grads={out: wp.ones(3)})
     assert x.grad.numpy().tolist() == [2, 4, 6] and list(run.kernels) == ["squares", "squares (backward)"]
-
-
-def test_other_threads_nested_runs_and_the_way_out():
-    def launch(_=None):
-        wb.run_kernel(squares, 8, torch.ones(8), out := torch.zeros(8))
-        assert out.all()
-
-    with pytest.raises(KeyError), wb.lockstep() as outer:
-        with ThreadPoolExecutor(3) as pool:
-            list(pool.map(launch, range(6)))
-        with wb.lockstep() as inner:
-            launch()
-        launch()
-        raise KeyError
-    launch()
-    assert (outer.total.launches, inner.total.launches) == (7, 1)
 
 
 def test_cuda_tensors_are_refused(cuda):

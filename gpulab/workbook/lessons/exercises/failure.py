@@ -2,6 +2,7 @@
 
 import ast
 import copy
+import inspect
 import textwrap
 from typing import Any
 
@@ -56,9 +57,10 @@ def is_right_in_float32(exercise: Exercise, got: Any, inputs: Inputs) -> bool:
 
 
 def has_tile_under_if(answer: Any) -> bool:
-    if not hasattr(answer, "adj"):  # only a Warp kernel keeps its source there
+    if not hasattr(answer, "func"):  # where a Warp kernel keeps what the reader typed
         return False
-    branches = [node for node in ast.walk(ast.parse(textwrap.dedent(answer.adj.source))) if isinstance(node, ast.If)]
+    tree = ast.parse(textwrap.dedent(inspect.getsource(answer.func)))
+    branches = [node for node in ast.walk(tree) if isinstance(node, ast.If)]
     return any("wp.tile" in ast.unparse(branch) for branch in branches)
 
 

@@ -1,0 +1,150 @@
+"""Every private or undocumented name of Warp that gpulab uses. Its test says which of them an upgrade has moved."""
+
+import copy
+import ctypes
+import hashlib
+import itertools
+import json
+import re
+import weakref
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import warp as wp
+from warp._src import codegen, context
+
+from gpulab.lockstep.patching import replaced
+
+DEFAULT_BLOCK_DIM, MAX_BLOCK_DIM = 256, 1024  # on CUDA
+kept: weakref.WeakKeyDictionary[wp.Kernel, tuple[object, dict[object, Any]]] = weakref.WeakKeyDictionary()
+load_numbers = itertools.count(step=10**6)
+
+
+def argument_types(kernel: wp.Kernel) -> dict[str, Any]:
+    return {argument.label: argument.type for argument in kernel.adj.args}
+
+
+def member_types(struct: Any) -> dict[str, Any]:
+    return {name: member.type for name, member in struct.vars.items()}
+
+
+def scalar_type(element: Any) -> Any:
+    return getattr(element, "_wp_scalar_type_", element)
+
+
+def scalar_bytes(element: Any) -> int:
+    """The size of a number, or of a vector's component. For a struct it is 1."""
+    return ctypes.sizeof(getattr(element, "_type_", ctypes.c_byte))
+
+
+def source_of(kernel: wp.Kernel) -> str:
+    return kernel.adj.source
+
+
+def def_line(kernel: wp.Kernel) -> tuple[str, int]:
+    return kernel.adj.filename, kernel.adj.fun_lineno
+
+
+def tid_dimensions(kernel: wp.Kernel) -> int:
+    """Known once the kernel has a twin."""
+    return kernel.adj.kernel_dim
+
+
+def kept_with(kernel: wp.Kernel) -> dict[object, Any]:
+    """A place for what was built from a kernel. It is emptied when the kernel's module changes, as when a cell
+    defines one of its functions anew, which Warp marks by replacing the module's `hashers`."""
+    if kernel not in kept or kept[kernel][0] is not kernel.module.hashers:
+        kept[kernel] = kernel.module.hashers, {}
+    return kept[kernel][1]
+
+
+def on_its_own(kernel: wp.Kernel, **options: object) -> wp.Kernel:
+    """The kernel's twin, in a module of its own. Warp compiles all the kernels of a file or a notebook together,
+    so there one with a mistake breaks the rest."""
+    twin = copy.copy(kernel)
+    twin.module, twin.overloads = wp.Module(f"{kernel.key}_alone"), {}
+    twin.module.cpu_exec_id = next(load_numbers)  # Warp tells apart the builds of one name by this
+    twin.module.options.update(kernel.module.options, **options)
+    twin.module.register_kernel(twin)
+    twin.adj.get_references()  # which also reads how many indices it takes from wp.tid()
+    return twin
+
+
+def take_out_of_module(kernel: wp.Kernel) -> None:
+    kernel.module._live_kernels.discard(kernel)
+    kernel.module.mark_modified()  # which also forgets the failed build
+
+
+def on_the_cpu_too(block_dim: int, device: str) -> int:
+    """`wp.config.enable_cpu_blocks` for the one launch that gets this `block_dim`."""
+    resolved = context._resolve_launch_block_dim(wp.get_device(device), block_dim, enable_cpu_blocks=True)
+    return context._ResolvedBlockDim(resolved)
+
+
+def compile_to_ptx(twin: wp.Kernel, architecture: int, backward: bool) -> tuple[str, str, int]:
+    """PTX with the right line numbers throughout, the kernel's name in it, and its bytes of dynamic shared memory."""
+    module, line_directive = twin.module, codegen.Adjoint.get_line_directive
+
+    def also_for_generic_functions(function: codegen.Adjoint, *args: object) -> str | None:
+        function.fun_lineno = function.fun_lineno or function.func.__code__.co_firstlineno
+        return line_directive(function, *args)
+
+    with codegen._codegen_lock, replaced(codegen.Adjoint, "get_line_directive", also_for_generic_functions):
+        module.get_module_hash()
+        options = module.resolve_options(wp.config) | {"output_arch": architecture}
+        source, *rest = module._run_codegen(options, is_cpu=False)
+    # A comment heads each function. A native snippet has no line numbers, and must not go on with the last one's.
+    source = re.sub(r"^// .*:\d+$", '#line 1 "snippet.h"', source, flags=re.MULTILINE)
+    module._run_codegen = lambda *args, **options: (source, *rest)
+    # Warp's own cache would not notice that a kernel has moved to other lines.
+    folder = Path(wp.config.kernel_cache_dir, f"lockstep_{hashlib.sha256(source.encode()).hexdigest()[:16]}")
+    (path,) = wp.compile_aot_module(module, arch=architecture, module_dir=folder, use_ptx=True)
+    entry = f"{twin.get_mangled_name()}_cuda_kernel_{'backward' if backward else 'forward'}"
+    notes = json.loads((folder / module._get_meta_name()).read_bytes())
+    return path.read_text(encoding="utf-8"), entry, notes[f"{entry}_smem_bytes"]
+
+
+class Unbuilt:
+    """Stands in for a module's CPU build, which would take seconds, and fail on code that is only for CUDA."""
+
+    cluster_dim, det_launch_meta = 1, None
+
+    def __init__(self, module: wp.Module, block_dim: int, kernel: wp.Kernel | None = None) -> None:
+        self.module, self.block_dim, self.kernel = module, block_dim, kernel
+
+    def get_kernel_hooks(self, kernel: wp.Kernel) -> "Unbuilt":
+        return Unbuilt(self.module, self.block_dim, kernel)
+
+    # Only a launch that was recorded inside lockstep, and is replayed outside, gets as far as these.
+    def forward(self, *packed: object) -> None:
+        self.module.load("cpu", self.block_dim).get_kernel_hooks(self.kernel).forward(*packed)
+
+    def backward(self, *packed: object) -> None:
+        self.module.load("cpu", self.block_dim).get_kernel_hooks(self.kernel).backward(*packed)
+
+
+def load_nothing(module: wp.Module, device: Any, block_dim: int | None = None, *rest: Any, **options: Any) -> Unbuilt:
+    if not wp.get_device(device).is_cpu:
+        raise ValueError(f"lockstep runs on CPU tensors, got a launch on {device}. Move the inputs with .cpu()")
+    module.get_module_hash()  # which also reads from each kernel how many dimensions it has
+    return Unbuilt(module, block_dim or DEFAULT_BLOCK_DIM)
+
+
+def block_dim_on_cuda(device: object, block_dim: int | None, **options: object) -> int:
+    if block_dim is not None and block_dim > MAX_BLOCK_DIM:
+        raise ValueError(f"block_dim must be at most {MAX_BLOCK_DIM}, got {block_dim}")
+    return DEFAULT_BLOCK_DIM if block_dim is None or block_dim <= 0 else int(block_dim)
+
+
+def stand_ins(invoke: Callable[[wp.Kernel, object, Sequence[Any], bool], None]) -> list[tuple[object, str, Any]]:
+    """What to replace so that Warp checks and packs a CPU launch as if for CUDA, and then hands it to `invoke`."""
+    get_device = context.Runtime.get_device
+    return [
+        (context, "invoke", invoke),
+        (context, "invoke_cpu_blocks", invoke),
+        (context, "_resolve_launch_block_dim", block_dim_on_cuda),
+        (context.Module, "load", load_nothing),
+        # The default device is the CPU. `wp.ScopedDevice` would make it so for every thread.
+        (context.Runtime, "get_device", lambda runtime, ident=None: get_device(runtime, ident or "cpu")),
+    ]
