@@ -8,6 +8,9 @@ LOCK ?= constraints.txt
 export PATH := $(BIN):$(PATH)
 # Modules are compiled when first imported, which shortens the install.
 unexport PYTHONDONTWRITEBYTECODE
+# No test checks a time, so two files can run at once. Not on a GPU, where each would see the other's memory.
+WORKERS ?= $(if $(shell command -v nvidia-smi),0,2)
+PYTEST := $(BIN)/pytest -n $(WORKERS) --dist loadfile --no-loadscope-reorder
 
 .PHONY: lab install test test-pretend-gpu gpu-report test-oldest lint hooks site lock notebooks tables
 
@@ -17,12 +20,12 @@ lab: $(VENV)/installed
 install: $(VENV)/installed $(ENGINE_PYTHON)/installed $(PEERS)/installed
 
 test: install
-	$(BIN)/pytest --nbval $(PYTEST_FLAGS)
+	$(PYTEST) --nbval $(PYTEST_FLAGS)
 
 # The CUDA tests and the lessons, on CPU tensors that are held to a GPU's rules. For one part: PARTS=tests
-PARTS ?= tests notebooks
+PARTS ?= notebooks tests
 test-pretend-gpu: install
-	$(BIN)/python -m tests.pretend_gpu pytest --nbval -m "cuda or lesson" $(PARTS) $(PYTEST_FLAGS)
+	$(BIN)/python -m tests.pretend_gpu $(PYTEST) --nbval -m "cuda or lesson" $(PARTS) $(PYTEST_FLAGS)
 
 # It installs nothing, so it needs no network. Without a virtual environment, it uses the machine's own Python.
 gpu-report:

@@ -1,5 +1,6 @@
 """Settings shared by the unit tests and by nbval."""
 
+import gc
 import importlib.util
 import os
 import sys
@@ -16,6 +17,9 @@ from hypothesis import HealthCheck, settings
 from gpulab.lockstep import lockstep, obstacle
 from gpulab.workbook.measure.machine import gpu_required
 
+# The file in this folder makes each new process start sooner. It comes last, so that the pretended GPU's own is found.
+paths = [os.environ.get("PYTHONPATH"), os.path.join(os.path.dirname(__file__), "tests", "startup")]
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
 os.environ.setdefault("DGLBACKEND", "pytorch")  # or DGL writes a settings file when xdist relays its warnings
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")
@@ -41,6 +45,13 @@ settings.load_profile("gpulab")
 def seeded() -> None:
     """A model's initial weights must not depend on which tests ran before."""
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def small_heap() -> None:
+    """Measuring memory starts by collecting garbage. That would take a second, were all the libraries searched."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture

@@ -32,4 +32,4 @@ jobs:
       - uses: actions/setup-python@v6
         with:
           python-version: "3.11"
-      - run: make test-oldest PYTEST_FLAGS="-n 2 --dist loadscope"
+      - run: make test-oldest

@@ -4,6 +4,7 @@ import os
 import traceback
 
 try:
+    import tests.startup.sitecustomize  # noqa: F401  (Python runs only one file of this name)
     from tests.pretend_gpu import libraries, ops, runtime, tensors
 
     for part in (tensors, ops, runtime, libraries):

@@ -55,7 +55,8 @@ def run_ranks(flags, folders):
     """A rank in each folder, as on machines that share no disk. Returns each one's exit code, stdout and stderr."""
     command = [sys.executable, "-m", "gpulab.workbook.train_parts", "--device", "cpu", *shlex.split(flags)]
     job = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "WORLD_SIZE": str(len(folders))}
-    job |= {"LOCAL_RANK": "0", "OMP_NUM_THREADS": "1", "PYTHONPATH": str(ROOT), **LOOPBACK}
+    job |= {"LOCAL_RANK": "0", "OMP_NUM_THREADS": "1", **LOOPBACK}
+    job |= {"PYTHONPATH": os.pathsep.join([str(ROOT), os.environ["PYTHONPATH"]])}
     with contextlib.ExitStack() as stack:
         ranks = []
         for rank, folder in enumerate(folders):
