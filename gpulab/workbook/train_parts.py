@@ -1,8 +1,4 @@
-"""Train MeshGraphNet, with a part of each mesh for each rank. `--help` and docs/training.md explain the flags.
-
-python -m gpulab.workbook.train_parts --checkpoint run.pt --mesh a.vtu b.vtu c.vtu --targets p U
-torchrun --standalone --nproc-per-node 2 -m gpulab.workbook.train_parts --checkpoint run.pt
-"""
+"""Train MeshGraphNet, with a part of each mesh for each rank. `--help` and docs/training.md explain the flags."""
 
 import argparse
 import contextlib
@@ -22,19 +18,10 @@ from torch.nn.parallel import DistributedDataParallel
 from gpulab.models import MeshGraphNet
 from gpulab.workbook.data.paraview import check_replaceable
 from gpulab.workbook.measure.machine import pick_device
-from gpulab.workbook.training.checkpoints import (
-    FORMAT,
-    VERSION,
-    CheckpointFile,
-    State,
-    load_checkpoint,
-    save_checkpoint,
-)
-from gpulab.workbook.training.flags import LEARNING_RATE, check_flags, make_parser, positive_integer, with_defaults
+from gpulab.workbook.training.checkpoints import CheckpointFile, State
+from gpulab.workbook.training.flags import LEARNING_RATE, check_flags, make_parser
 from gpulab.workbook.training.prediction import describe_error, write_prediction
 from gpulab.workbook.training.problem import Evaluation, Problem, built_in_problem, own_problem
-
-__all__ = ["FORMAT", "VERSION", "load_checkpoint", "main", "positive_integer", "save_checkpoint", "train"]
 
 
 class Refusal(ValueError):
@@ -103,8 +90,8 @@ def prepare(options: argparse.Namespace, checkpoint: CheckpointFile) -> tuple[Pr
             if not state or len(state["losses"]) < options.steps:
                 check_writable(options.checkpoint)
             if options.prediction:
-                check_writable(options.prediction)
                 check_replaceable(options.prediction)
+                check_writable(options.prediction)
     dist.broadcast_object_list(found)
     state = found[0]
     with failing_together():
@@ -121,7 +108,6 @@ def prepare(options: argparse.Namespace, checkpoint: CheckpointFile) -> tuple[Pr
 
 def train(options: argparse.Namespace, device: torch.device) -> None:
     rank, ranks = dist.get_rank(), dist.get_world_size()
-    options = with_defaults(options)
     checkpoint = CheckpointFile(options.checkpoint)
     problem, state = prepare(options, checkpoint)
 
@@ -195,9 +181,10 @@ def join_ranks(options: argparse.Namespace) -> torch.device:
     """Choose this rank's device, and meet the other ranks. Without torchrun there are none."""
     device = torch.device(options.device or pick_device().type)
     if device.type == "cuda":
-        if int(os.environ.get("LOCAL_WORLD_SIZE", 1)) > (gpus := torch.cuda.device_count()):
-            raise Refusal(f"each rank needs a GPU, and there are {gpus}. Use fewer ranks or --device cpu")
-        device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
+        gpus = torch.cuda.device_count() if device.index is None else 1
+        if int(os.environ.get("LOCAL_WORLD_SIZE", 1)) > gpus:
+            raise Refusal(f"each rank needs a GPU, and --device {device} has {gpus}. Use fewer ranks or --device cpu")
+        device = torch.device("cuda", device.index or int(os.environ.get("LOCAL_RANK", 0)))
         torch.cuda.set_device(device)
     backend, gpu = ("nccl", device) if device.type == "cuda" else ("gloo", None)
     timeout = datetime.timedelta(seconds=options.timeout)

@@ -87,13 +87,6 @@ def check_settings(path: Path, state: State, settings: dict[str, Any]) -> None:
             raise ValueError(f"{path} was trained with {name} = {stored.get(name)}, not {settings.get(name)}. {REMEDY}")
 
 
-def load_checkpoint(path: Path, settings: dict[str, Any]) -> State:
-    """Read a checkpoint that was trained with `settings`."""
-    state = read_checkpoint(path)
-    check_settings(path, state, settings)
-    return state
-
-
 def order_of_meshes(path: Path, state: State, meshes: list[dict[str, str]]) -> list[int]:
     """Where each of the checkpoint's meshes is among `meshes`. Renaming files changes the order of `*.vtu`."""
     unmatched: dict[str, list[int]] = {mesh["fingerprint"]: [] for mesh in state["meshes"]}

@@ -4,6 +4,8 @@ import argparse
 import math
 from pathlib import Path
 
+import torch
+
 from gpulab.workbook.training.prediction import check_output, same_file
 
 LEARNING_RATE = 1e-3
@@ -39,22 +41,21 @@ def make_parser() -> argparse.ArgumentParser:
     )
     add = parser.add_argument
     add("--checkpoint", type=path, required=True, metavar="FILE", help="written as it goes; resumed from if it exists")
-    add("--mesh", nargs="+", default=[], metavar="FILE", help="instead of a generated one of --nodes nodes")
+    add("--mesh", type=path, nargs="+", default=[], metavar="FILE", help="instead of a generated one of --nodes nodes")
     for flag, default, meaning in (
         ("--nodes", 4000, "the size of the generated mesh"),
         ("--hidden", 32, "the model's width"),
         ("--layers", 4, "its number of blocks"),
         ("--steps", 100, "the total, which includes the checkpoint's steps"),
         ("--save-every", 10, "steps between checkpoints"),
+        ("--timeout", 120, "seconds to wait for a silent rank"),
     ):
         add(flag, type=positive_integer, default=default, metavar="N", help=f"{meaning}; default: {default}")
     add("--learning-rate", type=positive_number, metavar="RATE", help=f"default: the checkpoint's, or {LEARNING_RATE}")
     add("--shares", type=float, nargs="+", metavar="SHARE", help="each rank's share of the nodes; default: equal")
     add("--low-memory", action="store_true", help="run the blocks again in the backward pass")
-    add("--device", choices=["cpu", "cuda"], help="default: CUDA when present")
-    add("--timeout", type=positive_integer, default=120, metavar="SECONDS", help="how long to wait for a silent rank")
-    # Scripts may shorten --timeout to --t, which the flags below would make ambiguous.
-    add("--t", dest="timeout", type=positive_integer, default=argparse.SUPPRESS, help=argparse.SUPPRESS)
+    gpus = [f"cuda:{number}" for number in range(torch.cuda.device_count())]
+    add("--device", choices=["cpu", "cuda", *gpus], help="default: cuda when present, which gives each rank a GPU")
 
     own = parser.add_argument_group("your own fields")
     add = own.add_argument
@@ -65,15 +66,6 @@ def make_parser() -> argparse.ArgumentParser:
     add("--held-out", type=path, metavar="FILE", help="test on it, never train on it; default: the last of several")
     add("--train-on-all", action="store_true", help="train on every mesh")
     return parser
-
-
-def with_defaults(options: argparse.Namespace) -> argparse.Namespace:
-    """A program may call `train` with only some of the flags, and with one file or None as its mesh."""
-    defaults = make_parser().parse_args([f"--checkpoint={options.checkpoint}"])
-    options = argparse.Namespace(**(vars(defaults) | vars(options)))
-    files = options.mesh if isinstance(options.mesh, list) else [options.mesh]
-    options.mesh = [path(file) for file in files if file]
-    return options
 
 
 def check_flags(options: argparse.Namespace, ranks: int) -> None:
@@ -96,8 +88,6 @@ def check_flags(options: argparse.Namespace, ranks: int) -> None:
     check_output(options.checkpoint, files_to_read(options))
     if options.prediction:
         check_output(options.prediction, [*files_to_read(options), options.checkpoint])
-        if options.prediction.suffix.lower() != ".vtu":
-            raise ValueError(f"--prediction must end in .vtu, got {options.prediction}")
 
 
 def files_to_read(options: argparse.Namespace) -> list[Path]:

@@ -32,7 +32,7 @@ def same_file(first: Path, second: Path) -> bool:
     return first.samefile(second) if first.exists() and second.exists() else first.resolve() == second.resolve()
 
 
-def write_prediction(output: Path, simulation: Simulation, predicted: Fields) -> None:
+def write_prediction(output: FileName, simulation: Simulation, predicted: Fields) -> None:
     arrays = {}
     for name, values in predicted.items():
         arrays[f"{name}_predicted"] = values
@@ -57,8 +57,9 @@ def predict(
     """
     checkpoint = Path(checkpoint).expanduser()
     if output is not None:
-        check_output(Path(output).expanduser(), [checkpoint, Path(file).expanduser()])
-        check_replaceable(Path(output).expanduser())
+        output = Path(output).expanduser()
+        check_output(output, [checkpoint, Path(file).expanduser()])
+        check_replaceable(output)
     state = read_checkpoint(checkpoint)
     if "statistics" not in state:
         raise ValueError(f"{checkpoint} fits the built-in flow: train with --targets to predict a file's fields")
@@ -82,5 +83,5 @@ def predict(
         normalized = model.to(device)(nodes.to(device), edges.to(device), simulation.mesh.edge_index.to(device))
     predicted = statistics.restore(normalized)
     if output is not None:
-        write_prediction(Path(output).expanduser(), simulation, predicted)
+        write_prediction(output, simulation, predicted)
     return predicted

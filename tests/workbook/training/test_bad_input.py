@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from gpulab.workbook import train_parts
+from gpulab.workbook.training.flags import make_parser
 from tests.workbook.training.cases import run, run_ranks, write_case
 
 CAUSES = {
@@ -90,3 +91,18 @@ def test_without_targets_it_says_that_it_fits_the_built_in_flow(cases, capsys, f
     with pytest.raises(SystemExit):
         run("--help")
     assert "Without --targets it fits the built-in flow" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("name, ranks, gpu", [("cuda", 3, 2), ("cuda:1", 1, 1), ("cuda:0", 1, 0)])
+def test_a_rank_takes_the_named_gpu_or_else_its_own_and_shares_it_with_none(monkeypatch, name, ranks, gpu):
+    made_current = []
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 3)
+    monkeypatch.setattr(torch.cuda, "set_device", made_current.append)
+    monkeypatch.setattr(torch.distributed, "init_process_group", lambda backend, **options: None)
+    options = make_parser().parse_args(["--checkpoint", "run.pt", "--device", name])
+    monkeypatch.setenv("LOCAL_RANK", str(ranks - 1))
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", str(ranks))
+    assert [train_parts.join_ranks(options)] == made_current == [torch.device("cuda", gpu)]
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", str(ranks + 1))
+    with pytest.raises(ValueError, match=f"each rank needs a GPU, and --device {name} has {ranks}"):
+        train_parts.join_ranks(options)

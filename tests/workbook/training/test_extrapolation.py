@@ -9,7 +9,7 @@ import torch
 from gpulab.workbook.training import predict
 from tests.workbook.training.cases import run, write_case, write_grid
 
-VERSION_2 = Path(__file__).with_name("written_by_0_2_0.pt")  # trained on `write_grid`
+VERSION_2 = Path(__file__).with_name("checkpoint_version_2.pt")  # trained on `write_grid`
 NEAR = [
     {"size": 8.5},
     {"side": 10, "size": 9.0},

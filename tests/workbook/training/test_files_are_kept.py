@@ -116,7 +116,7 @@ def flipped(content, bit):
     return damaged
 
 
-@pytest.mark.parametrize("source", ["written_by_0_1_0.pt", "written_by_0_2_0.pt", None])
+@pytest.mark.parametrize("source", ["checkpoint_version_1.pt", "checkpoint_version_2.pt", None])
 def test_a_flipped_weight_is_refused(cases, source):
     if source:
         shutil.copy(Path(__file__).with_name(source), "run.pt")

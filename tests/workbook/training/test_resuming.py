@@ -1,27 +1,24 @@
-import argparse
-import os
 import shutil
 from pathlib import Path
-from unittest import mock
 
 import meshio
 import numpy as np
 import pytest
 import torch
-import torch.distributed as dist
 
-from gpulab.workbook.train_parts import load_checkpoint, save_checkpoint, train
 from gpulab.workbook.training import predict
-from tests.workbook.training.cases import LOOPBACK, run, write_case, write_grid
+from gpulab.workbook.training.checkpoints import save_checkpoint
+from tests.workbook.training.cases import run, write_case, write_grid
 
-# Release 0.1.0 wrote this with `--nodes 100 --hidden 8 --layers 1 --steps 3`, and gave these losses with `--steps 8`.
-VERSION_1 = Path(__file__).with_name("written_by_0_1_0.pt")
-LOSSES_OF_0_1_0 = [0.72612065, 0.71613818, 0.71095401, 0.70766377, 0.70477831, 0.70200336, 0.69942725, 0.69705850]
-# Release 0.2.0 wrote this on `write_grid` with these flags and `--steps 3`, and predicted these first four values.
-VERSION_2 = Path(__file__).with_name("written_by_0_2_0.pt")
-FLAGS_OF_0_2_0 = "--mesh grid.vtu --targets p --inputs inlet --hidden 4 --layers 1"
-PREDICTION_OF_0_2_0 = [4.70508389, 4.69540644, 4.68924953, 4.68266679]
-LOSSES_OF_0_2_0 = [1.28309524, 1.27878046, 1.27425575, 1.26948953, 1.26463914, 1.25974715]  # with `--steps 6`
+# The code of format version 1 wrote this with `--nodes 100 --hidden 8 --layers 1 --steps 3`,
+# and gave these losses with `--steps 8`.
+VERSION_1 = Path(__file__).with_name("checkpoint_version_1.pt")
+LOSSES_OF_VERSION_1 = [0.72612065, 0.71613818, 0.71095401, 0.70766377, 0.70477831, 0.70200336, 0.69942725, 0.69705850]
+# That of version 2 wrote this on `write_grid` with these flags and `--steps 3`, and predicted these first four values.
+VERSION_2 = Path(__file__).with_name("checkpoint_version_2.pt")
+FLAGS_OF_VERSION_2 = "--mesh grid.vtu --targets p --inputs inlet --hidden 4 --layers 1"
+PREDICTION_OF_VERSION_2 = [4.70508389, 4.69540644, 4.68924953, 4.68266679]
+LOSSES_OF_VERSION_2 = [1.28309524, 1.27878046, 1.27425575, 1.26948953, 1.26463914, 1.25974715]  # with `--steps 6`
 
 
 def test_a_resumed_run_equals_an_uninterrupted_one_though_its_files_were_renamed(cases):
@@ -78,7 +75,7 @@ def test_the_built_in_flow_resumes_only_on_its_own_mesh(cases):
     assert len(torch.load("run.pt")["losses"]) == 5
 
 
-def test_a_checkpoint_of_release_0_1_0_continues_as_it_did_there(cases, capsys):
+def test_a_checkpoint_of_version_1_continues_as_it_did_there(cases, capsys):
     shutil.copy(VERSION_1, "run.pt")
     assert torch.load("run.pt")["version"] == 1
     with pytest.raises(SystemExit, match="fits the built-in flow"):
@@ -89,21 +86,21 @@ def test_a_checkpoint_of_release_0_1_0_continues_as_it_did_there(cases, capsys):
     assert "only the node count is checked" in capsys.readouterr().err
     run("--layers 1 --nodes 100 --steps 8")
     state = torch.load("run.pt")
-    assert state["version"] == 3 and state["losses"] == pytest.approx(LOSSES_OF_0_1_0, rel=1e-5)
+    assert state["version"] == 3 and state["losses"] == pytest.approx(LOSSES_OF_VERSION_1, rel=1e-5)
 
 
-def test_a_checkpoint_of_release_0_2_0_predicts_and_continues_as_it_did_there(cases):
+def test_a_checkpoint_of_version_2_predicts_and_continues_as_it_did_there(cases):
     shutil.copy(VERSION_2, "run.pt")
     write_grid("grid.vtu")
     assert torch.load("run.pt")["version"] == 2
-    assert predict("run.pt", "grid.vtu")["p"][:4, 0].tolist() == pytest.approx(PREDICTION_OF_0_2_0, rel=1e-6)
-    run(f"{FLAGS_OF_0_2_0} --steps 6")
+    assert predict("run.pt", "grid.vtu")["p"][:4, 0].tolist() == pytest.approx(PREDICTION_OF_VERSION_2, rel=1e-6)
+    run(f"{FLAGS_OF_VERSION_2} --steps 6")
     state = torch.load("run.pt")
-    assert state["version"] == 3 and state["losses"] == pytest.approx(LOSSES_OF_0_2_0, rel=1e-5)
+    assert state["version"] == 3 and state["losses"] == pytest.approx(LOSSES_OF_VERSION_2, rel=1e-5)
     assert state["ranges"]["position"].tolist() == [[0, 0], [7, 7]]
 
 
-def test_labels_on_cells_are_averaged_as_in_release_0_2_0_so_a_thin_layer_stays(cases):
+def test_labels_on_cells_are_averaged_so_a_thin_layer_stays(cases):
     x = write_grid("grid.vtu")
     mesh = meshio.read("grid.vtu")
     labels = np.where(x[mesh.cells[0].data[:, 0]] == 3, 4, 2)  # one column of cells
@@ -116,30 +113,17 @@ def test_labels_on_cells_are_averaged_as_in_release_0_2_0_so_a_thin_layer_stays(
     assert len(torch.load("run.pt")["losses"]) == 2
 
 
-def test_checkpoints_that_do_not_fit_are_refused(tmp_path):
-    path = tmp_path / "run.pt"
+def test_checkpoints_that_do_not_fit_are_refused(cases):
+    path = Path("run.pt")
     for state, message in (({"settings": {"layers": 2}}, "trained with"), ({"version": 4}, "format version 4")):
-        save_checkpoint(path, state)
-        with pytest.raises(ValueError, match=message):
-            load_checkpoint(path, {"layers": 3})
+        save_checkpoint(path, {"losses": [], **state})
+        with pytest.raises(SystemExit, match=message):
+            run("--nodes 100 --layers 3")
     path.write_bytes(path.read_bytes()[:100])
-    with pytest.raises(ValueError, match="run.pt is damaged"):
-        load_checkpoint(path, {})
+    with pytest.raises(SystemExit, match="run.pt is damaged"):
+        run("")
 
 
-@pytest.mark.parametrize("flags", ["--mesh ''", "--t 60 --no 100", "--shares 2 --low-memory --save 3 --timeout 60"])
-def test_the_flags_of_release_0_1_0_give_its_losses(cases, flags):
-    run(f"--layers 1 --nodes 100 {flags}")
-    assert torch.load("run.pt")["losses"] == pytest.approx(LOSSES_OF_0_1_0[:4], rel=1e-5)
-
-
-def test_a_program_may_call_train_with_the_options_of_release_0_1_0(cases):
-    sizes = {"nodes": 100, "hidden": 8, "layers": 1, "steps": 4, "save_every": 10}
-    options = argparse.Namespace(checkpoint=Path("run.pt"), mesh=None, shares=None, low_memory=False, **sizes)
-    with mock.patch.dict(os.environ, LOOPBACK):
-        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-    try:
-        train(options, torch.device("cpu"))
-    finally:
-        dist.destroy_process_group()
-    assert torch.load("run.pt")["losses"] == pytest.approx(LOSSES_OF_0_1_0[:4], rel=1e-5)
+def test_a_fresh_run_gives_the_losses_in_version_1_whatever_its_shares_and_memory(cases):
+    run("--layers 1 --nodes 100 --shares 2 --low-memory --save-every 3 --timeout 60")
+    assert torch.load("run.pt")["losses"] == pytest.approx(LOSSES_OF_VERSION_1[:4], rel=1e-5)
