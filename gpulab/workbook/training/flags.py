@@ -64,7 +64,7 @@ def make_parser() -> argparse.ArgumentParser:
     add("--prediction", type=path, metavar="FILE.vtu", help="a new file, for the prediction on the tested mesh")
     add = own.add_mutually_exclusive_group().add_argument
     add("--held-out", type=path, metavar="FILE", help="test on it, never train on it; default: the last of several")
-    add("--train-on-all", action="store_true", help="train on every mesh")
+    add("--train-on-all", action="store_true", help="train on every mesh, and test on the last")
     return parser
 
 

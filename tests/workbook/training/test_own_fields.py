@@ -30,7 +30,7 @@ def reported(printed):
 
 
 def samples_by_hand(cases):
-    """The features of docs/training.md in NumPy, with the statistics of a and b."""
+    """The model's features in NumPy, with the statistics of a and b."""
     tables, edges = {}, {}
     for name, (points, fields) in cases.items():
         tables[name] = np.c_[points, fields["inlet"], fields["p"], fields["U"]]
