@@ -1,6 +1,7 @@
 """Fast, exact layers for scientific ML, and a workbook that teaches how they work."""
 
-from gpulab.layers.layer_norm import LayerNorm, replace_layer_norms
+from gpulab.layers.layer_norm import LayerNorm
+from gpulab.layers.layer_norm.convert import replace_layer_norms
 
 __version__ = "0.2.0"
 __all__ = [

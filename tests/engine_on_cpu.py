@@ -20,7 +20,7 @@ from unittest import mock
 
 import torch
 
-from gpulab.layers.layer_norm import import_failure, kernel_failure
+from gpulab.layers.layer_norm.backends import import_failure, kernel_failure
 
 FOLDER = Path(sys.prefix, "transformer-engine-python", "transformer_engine")  # the Makefile puts it there
 TOP_LEVEL_NAMES = ("transformer_engine", "transformer_engine_torch", "pydantic")

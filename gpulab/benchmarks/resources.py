@@ -15,7 +15,7 @@ import warp as wp
 from gpulab.layers.ball_cells import cell_kernels
 from gpulab.layers.ball_nearest import nearest_kernel
 from gpulab.layers.lattice import reduce_cells
-from gpulab.layers.layer_norm_triton import tile_for, triton_kernels
+from gpulab.layers.layer_norm.triton_kernels import tile_for, triton_kernels
 from gpulab.layers.neighbor_anchors import anchor_kernels
 from gpulab.layers.neighbor_cells import atom_kernels
 from gpulab.layers.neighbor_pairs import pair_kernels

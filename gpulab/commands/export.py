@@ -45,10 +45,11 @@ NEIGHBOR_LIST = (
     "neighbor_skin",
     "neighbor_list",
 )
+LAYER_NORM = ("triton_kernels", "engine", "backends", "derivatives", "__init__", "convert")
 LAYERS = {
     "ball_query": SEARCH + BALL_QUERY,
     "neighbor_list": SEARCH + NEIGHBOR_LIST,
-    "layer_norm": ("torch_internals", "layer_norm_derivatives", "layer_norm_triton", "layer_norm_engine", "layer_norm"),
+    "layer_norm": ("torch_internals", *(f"layer_norm/{name}" for name in LAYER_NORM)),
 }
 USES = {
     "ball_query": "indices, counts, truncated = ball_query(points, queries, radius=0.1, max_points=32)",

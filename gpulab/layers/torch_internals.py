@@ -1,9 +1,8 @@
 """The private names of torch that we use, each under a plain name. None has a public form in torch 2.10 to 2.13.
 
-Those that a layer needs in every call are aliases, which add no time.
+An alias adds no time to a call.
 """
 
-import contextlib
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -14,7 +13,11 @@ assert_on_device = torch._assert_async  # (condition, message), with no wait for
 profiler_range = torch._C._profiler._RecordFunctionFast  # `record_function` would not be given a GPU kernel's time
 in_func_transform = torch._C._are_functorch_transforms_active  # `vmap`, `grad` and the rest of `torch.func`
 hide_func_transforms = torch._functorch.pyfunctorch.temporarily_clear_interpreter_stack
+allows_saved_tensors_hooks = torch._C._autograd._saved_tensors_hooks_is_enabled  # type: ignore[attr-defined]
 TorchDispatchMode = torch.utils._python_dispatch.TorchDispatchMode
+fake_tensors = torch._subclasses.FakeTensorMode  # under it, a new tensor has a shape and a dtype, but no memory
+custom_op_named = torch._library.custom_ops.OPDEFS.get  # None for one of torch's own ops
+tree_leaves = torch.utils._pytree.tree_leaves  # all that nested lists, tuples and dictionaries hold
 
 
 def in_forward_mode() -> bool:
@@ -65,10 +68,6 @@ def has_saved_tensors_hooks() -> bool:
     return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
 
 
-def allows_saved_tensors_hooks() -> bool:
-    return torch._C._autograd._saved_tensors_hooks_is_enabled()  # type: ignore[attr-defined]
-
-
 def has_hooks(module: torch.nn.Module) -> bool:
     return bool(
         module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
@@ -102,10 +101,6 @@ def schema_of(op: Any) -> torch.FunctionSchema:
     return op._schema
 
 
-def custom_op_named(name: str) -> torch.library.CustomOpDef | None:
-    return torch._library.custom_ops.OPDEFS.get(name)
-
-
 def custom_op_body(op: torch.library.CustomOpDef) -> Callable[..., Any]:
     """The function that `torch.library.custom_op` was given."""
     return op._init_fn
@@ -114,13 +109,3 @@ def custom_op_body(op: torch.library.CustomOpDef) -> Callable[..., Any]:
 def forget_compiled(function: Callable[..., object]) -> None:
     """Drop what `torch.compile` has made of this function, and of no other."""
     torch._dynamo.reset_code(function.__code__)
-
-
-def fake_tensors() -> contextlib.AbstractContextManager[object]:
-    """In here, a new tensor has a shape, a dtype and a device, but no memory."""
-    return torch._subclasses.FakeTensorMode()
-
-
-def tree_leaves(nested: object) -> list[Any]:
-    """All that nested lists, tuples and dictionaries hold."""
-    return torch.utils._pytree.tree_leaves(nested)

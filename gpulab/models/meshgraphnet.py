@@ -120,7 +120,7 @@ class MeshGraphNet(RecordsSettings):
         self.edge_encoder = make_mlp(edge_inputs, hidden, hidden, norm, activation)
         self.blocks = nn.ModuleList(Block(hidden, norm, activation, aggregation) for _ in range(layers))
         self.decoder = make_mlp(hidden, hidden, outputs, None, activation)
-        self._last_graph: tuple[Any, ...] | None = None
+        self._last_graph: tuple[object, torch.Tensor, Graph] | None = None
 
     @classmethod
     def from_physicsnemo(cls, model: nn.Module, **options: Any) -> Self:
@@ -214,7 +214,7 @@ class MeshGraphNet(RecordsSettings):
             last = self._last_graph = key, edge_index, GRAPHS[self.backend](edge_index, nodes, piece_size, crowded)
         return last[2]
 
-    def _settings(self) -> dict[str, Any]:
+    def _settings(self) -> dict[str, object]:
         """Read from the parts, which may have been replaced. Another library's norm may equal one of torch's."""
         parts = list(self.blocks.modules())
 
@@ -230,5 +230,5 @@ class MeshGraphNet(RecordsSettings):
         }
         return {name: " and ".join(sorted(values)) or None for name, values in found.items()}
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return {**super().__getstate__(), "_last_graph": None}

@@ -10,15 +10,16 @@ import importlib
 import importlib.metadata
 import os
 import sys
-import types
-from collections.abc import Sequence
-from typing import Any, Self, cast
+from collections.abc import Iterator, Sequence
+from types import ModuleType
+from typing import Any, Self
 
 import torch
 from torch import nn
 from torch.nn.functional import linear
 
-from gpulab.models.piecewise import GatherEnds
+from gpulab.layers.torch_internals import in_func_transform
+from gpulab.models.piecewise import GatherRows
 from gpulab.models.precision import is_plain, widened
 from gpulab.models.tracing import is_traced
 
@@ -34,14 +35,31 @@ INSTALL_CUDA_DGL = (
 )
 
 
-@functools.cache
-def import_dgl() -> Any:
+@contextlib.contextmanager
+def dgl_import_settings() -> Iterator[None]:
+    """What DGL needs while it is imported, and no longer."""
+    empty = ModuleType("dgl.graphbolt")
+    # Version 2's sampling library loads only beside the torch that it was built for, and is not needed.
+    if "dgl" not in sys.modules and importlib.metadata.version("dgl").startswith("2."):
+        sys.modules.setdefault("dgl.graphbolt", empty)
+    was_set = "DGLBACKEND" in os.environ
     os.environ.setdefault("DGLBACKEND", "pytorch")  # or it prints, and writes a settings file
     try:
-        if "dgl" not in sys.modules and importlib.metadata.version("dgl").startswith("2."):
-            # Its sampling library loads only beside the torch that it was built for, and is not needed.
-            sys.modules.setdefault("dgl.graphbolt", types.ModuleType("dgl.graphbolt"))
-        return importlib.import_module("dgl")
+        yield
+    finally:
+        if not was_set:
+            del os.environ["DGLBACKEND"]
+        parts = [vars(part) for name, part in sys.modules.copy().items() if name.split(".")[0] == "dgl" and part]
+        for table in (sys.modules, *parts):  # those that imported it hold it too
+            for name in [name for name, value in table.copy().items() if value is empty]:
+                del table[name]
+
+
+@functools.cache
+def import_dgl() -> ModuleType:
+    try:
+        with dgl_import_settings():
+            return importlib.import_module("dgl")
     except Exception as error:
         remedy = "On Python 3.11: pip install dgl==1.1.3 packaging (3.12: dgl==2.1.0; 3.13 has no wheel)"
         raise RuntimeError(f"backend='dgl' cannot run: {type(error).__name__}: {error}. {remedy}") from error
@@ -84,7 +102,7 @@ class Graph:
 class DglGraph(Graph):
     def __init__(self, edge_index: torch.Tensor, nodes: int, piece_size: int, crowded: bool = False) -> None:
         super().__init__(edge_index, nodes, ONE_PIECE, crowded)
-        if torch._C._are_functorch_transforms_active():
+        if in_func_transform():
             raise RuntimeError("backend='dgl' cannot run under torch.func. Use 'fused' or 'pyg'")
         dgl = import_dgl()
         try:
@@ -114,18 +132,20 @@ class DglGraph(Graph):
 
 
 @functools.cache
-def pyg_layer() -> Any:
+def pyg_layer() -> nn.Module:
     try:
         from torch_geometric.nn import MessagePassing
     except ImportError as error:
         raise RuntimeError(f"backend='pyg' cannot run: {error}. Run pip install torch-geometric") from error
 
     class EdgeUpdate(MessagePassing):
-        def forward(self, graph: Graph, x: torch.Tensor, e: torch.Tensor, mlp: Any) -> Any:
+        def forward(
+            self, graph: Graph, x: torch.Tensor, e: torch.Tensor, mlp: nn.Module
+        ) -> tuple[Pieces, torch.Tensor]:
             e = self.edge_updater(graph.edge_index, x=graph.wide(x), e=e, mlp=mlp)
             return [e], self.propagate(graph.edge_index, e=graph.wide(e), size=(graph.nodes, graph.nodes))
 
-        def edge_update(self, x_j: torch.Tensor, x_i: torch.Tensor, e: torch.Tensor, mlp: Any) -> torch.Tensor:
+        def edge_update(self, x_j: torch.Tensor, x_i: torch.Tensor, e: torch.Tensor, mlp: nn.Module) -> torch.Tensor:
             return e + mlp(torch.cat([e, x_j.to(e.dtype), x_i.to(e.dtype)], 1))
 
         def message(self, e: torch.Tensor) -> torch.Tensor:
@@ -150,7 +170,7 @@ class FusedGraph(Graph):
         self.ends = self.split(torch.stack([2 * edge_index[0], 2 * edge_index[1] + 1], 1))
 
     def update_edges(self, mlp: nn.Sequential, x: torch.Tensor, pieces: Pieces) -> tuple[Pieces, torch.Tensor]:
-        first, *rest = cast(Any, mlp)
+        first, *rest = mlp
         if not is_plain(first, nn.Linear):
             raise RuntimeError("backend='fused' splits edge_mlp[0], so cannot run its hooks or adapters: use 'pyg'")
         edge_weight, source_weight, destination_weight = first.weight.chunk(3, 1)
@@ -164,7 +184,7 @@ class FusedGraph(Graph):
             if plain:
                 hidden = table[ends].sum(1, dtype=table.dtype).to(dtype) + e.to(dtype) @ edge_weight.T
             else:
-                hidden, table = GatherEnds.apply(table, ends)
+                hidden, table = GatherRows.apply(table, ends)
                 hidden = hidden.to(dtype).addmm_(e.to(dtype), edge_weight.T)
             for layer in rest:
                 hidden = layer(hidden)

@@ -1,7 +1,8 @@
 """Whether a user's search gives SchNet the pairs that it needs. With any others, its energies would look plausible."""
 
 import functools
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, Protocol
 
 import torch
 
@@ -12,9 +13,15 @@ MISSING = "some are missing or too long. Check its cutoff, its cap, its directio
 TOO_MANY = "it has too many. Check that it lists none twice, and uses the batch, cell and pbc that the model gets"
 TESTED_PAIRS = 2**16  # by brute force in each call, which covers all of a small system
 ROUNDING = 0.01  # of the cutoff: how far off a distance may be, even in bfloat16
+Pbc = torch.Tensor | Sequence[bool] | bool | None
 
 
-def is_neighbor_list(neighbors: Any) -> bool:
+class Pairs(Protocol):
+    edge_index: torch.Tensor
+    distances: torch.Tensor
+
+
+def is_neighbor_list(neighbors: object) -> bool:
     return hasattr(neighbors, "half_list")  # `isinstance` would need Warp, which a user's own search does not
 
 
@@ -27,13 +34,13 @@ def settings_of(neighbors: Any) -> dict[str, Any]:
     return {}
 
 
-def check_settings(neighbors: Any, cutoff: float) -> None:
+def check_settings(neighbors: object, cutoff: float) -> None:
     settings = settings_of(neighbors)
     if settings.get("half") or settings.get("loop") or settings.get("cutoff", cutoff) < cutoff:
         raise ValueError(f"{NEEDED}, got {neighbors}. Set neighbors to NeighborList({cutoff})")
 
 
-def check_result(pairs: Any, positions: torch.Tensor) -> None:
+def check_result(pairs: Pairs, positions: torch.Tensor) -> None:
     if not all(isinstance(getattr(pairs, name, None), torch.Tensor) for name in ("edge_index", "distances")):
         raise TypeError("neighbors must return an object with the tensors edge_index and distances, as attributes")
     if pairs.edge_index.ndim != 2 or pairs.distances.ndim != 1:
@@ -65,7 +72,7 @@ def nearest_images(
 
 
 def distances_by_brute_force(
-    atoms: torch.Tensor, positions: torch.Tensor, batch: Any, cell: Any, pbc: Any
+    atoms: torch.Tensor, positions: torch.Tensor, batch: torch.Tensor | None, cell: torch.Tensor | None, pbc: Pbc
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """A row for each of these atoms, with its distance to itself too, and the distance up to which no row lacks one."""
     offsets = positions - positions[atoms, None]

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from gpulab.models.precision import has_hooks
+from gpulab.layers.torch_internals import has_hooks
 
 # The classes whose `forward` we know, by library. An activation is checked apart, to name its option.
 KNOWN = {
@@ -98,7 +98,7 @@ def only_choice(option: str, found: set[str], choices: tuple[str, ...]) -> str:
     return found.pop()
 
 
-def read_model(model: Any) -> tuple[dict[str, Any], dict[str, list[nn.Module]]]:
+def read_model(model: nn.Module) -> tuple[dict[str, Any], dict[str, list[nn.Module]]]:
     """The arguments of an equal model of ours, and their layers under the names of our MLPs."""
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be PhysicsNeMo's MeshGraphNet, got {type(model).__name__}")

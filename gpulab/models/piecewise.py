@@ -13,22 +13,26 @@ from gpulab.models.tracing import is_traced
 
 
 class GatherRows(torch.autograd.Function):
-    """`table[index]`, and `table` again."""
+    """`table[index]`, and `table` again. An index with two axes gives `table[index].sum(1)`, in one pass."""
 
     @staticmethod
     def forward(ctx: Any, table: torch.Tensor, index: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         ctx.save_for_backward(index)
         ctx.shape = table.shape
         ctx.set_materialize_grads(False)
+        if index.ndim == 2:
+            return torch.nn.functional.embedding_bag(index, table.detach(), mode="sum"), table.detach()
         return table.index_select(0, index), table.detach()
 
     @staticmethod
-    def backward(ctx: Any, *grads: Any) -> tuple[Any, None]:
+    def backward(ctx: Any, *grads: torch.Tensor | None) -> tuple[torch.Tensor | None, None]:
         (index,), (rows_grad, table_grad) = ctx.saved_tensors, grads
         if rows_grad is None:
             return table_grad, None
         table_grad = rows_grad.new_zeros(ctx.shape) if table_grad is None else table_grad
-        return table_grad.index_add_(0, index, rows_grad), None
+        for column in index.unbind(1) if index.ndim == 2 else [index]:
+            table_grad.index_add_(0, column, rows_grad)
+        return table_grad, None
 
 
 class AddRows(torch.autograd.Function):
@@ -41,28 +45,9 @@ class AddRows(torch.autograd.Function):
         return table.index_add_(0, index, rows)
 
     @staticmethod
-    def backward(ctx: Any, *grads: Any) -> tuple[Any, None, Any]:
+    def backward(ctx: Any, *grads: torch.Tensor) -> tuple[torch.Tensor, None, torch.Tensor]:
         (index,), (table_grad,) = ctx.saved_tensors, grads
         if is_traced() or not (torch.is_grad_enabled() and table_grad.requires_grad):
             return table_grad, None, table_grad.index_select(0, index)
         rows_grad, table_grad = GatherRows.apply(table_grad, index)
         return table_grad, None, rows_grad
-
-
-class GatherEnds(torch.autograd.Function):
-    """`table[ends].sum(1)` in one pass, and `table` again."""
-
-    @staticmethod
-    def forward(ctx: Any, table: torch.Tensor, ends: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        ctx.save_for_backward(ends)
-        ctx.shape = table.shape
-        ctx.set_materialize_grads(False)
-        return torch.nn.functional.embedding_bag(ends, table.detach(), mode="sum"), table.detach()
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Any) -> tuple[Any, None]:
-        (ends,), (rows_grad, table_grad) = ctx.saved_tensors, grads
-        if rows_grad is None:
-            return table_grad, None
-        table_grad = rows_grad.new_zeros(ctx.shape) if table_grad is None else table_grad
-        return table_grad.index_add_(0, ends[:, 0], rows_grad).index_add_(0, ends[:, 1], rows_grad), None

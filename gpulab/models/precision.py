@@ -1,13 +1,16 @@
 """Long sums in half precision: a running total stalls at 256 times its terms in bfloat16, and overflows in float16."""
 
-from typing import Any
+from typing import TypeGuard, TypeVar
 
 import torch
 from torch import nn
 
-from gpulab.layers.layer_norm import HALVES, without_autocast
+from gpulab.layers.layer_norm import HALVES
+from gpulab.layers.layer_norm.backends import without_autocast
+from gpulab.layers.torch_internals import has_hooks, with_weights
 
 LARGEST_SCALED = 16  # which leaves the layers room to grow a value four thousand times
+Kind = TypeVar("Kind", bound=nn.Module)
 
 
 def product_dtype(weight: torch.Tensor) -> torch.dtype:
@@ -32,19 +35,6 @@ def widened(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.float() if tensor.dtype in HALVES else tensor
 
 
-def with_wide_weights(module: nn.Module) -> nn.Module:
-    """A stand-in that holds float32 casts of the weights. Other threads may be using `module`, so it is not changed."""
-    stand_in: Any = object.__new__(type(module))
-    vars(stand_in).update(vars(module))
-    stand_in._compiled_call_impl = None  # after `module.compile()`, it would call `module` itself
-    for table in ("_parameters", "_buffers"):
-        tensors = vars(module)[table].items()
-        vars(stand_in)[table] = {name: None if tensor is None else widened(tensor) for name, tensor in tensors}
-    parts = module._modules.items()
-    stand_in._modules = {name: None if part is None else with_wide_weights(part) for name, part in parts}
-    return stand_in
-
-
 def in_float32(module: nn.Module, x: torch.Tensor) -> torch.Tensor:
     with without_autocast(x):
         if not any(weight.dtype in HALVES for weight in module.parameters()):
@@ -52,16 +42,10 @@ def in_float32(module: nn.Module, x: torch.Tensor) -> torch.Tensor:
         if torch.compiler.is_dynamo_compiling():  # torch 2.10 cannot trace the making of a stand-in
             tensors = dict(module.named_parameters()) | dict(module.named_buffers())
             return torch.func.functional_call(module, {name: widened(tensor) for name, tensor in tensors.items()}, x)
-        return with_wide_weights(module)(x)
+        return with_weights(module, widened)(x)
 
 
-def has_hooks(module: nn.Module) -> bool:
-    return bool(
-        module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
-    )
-
-
-def is_plain(module: nn.Module, kind: type[nn.Module]) -> bool:
+def is_plain(module: nn.Module, kind: type[Kind]) -> TypeGuard[Kind]:
     """Whether calling it does only what that kind of module does, so that its work can be done in another way."""
     return not has_hooks(module) and type(module).forward is kind.forward
 
@@ -74,7 +58,6 @@ def with_scaled_rows(mlp: nn.Sequential, x: torch.Tensor) -> torch.Tensor:
     if not is_plain(mlp, nn.Sequential):
         return in_float32(mlp, x)
     scales = (x.detach().abs().amax(1, keepdim=True) / LARGEST_SCALED).clamp(min=1)
-    layer: Any
     for layer in mlp:
         if is_plain(layer, nn.Linear) and layer.bias is not None:
             x = nn.functional.linear((x / scales).half(), layer.weight.half()) * scales + layer.bias

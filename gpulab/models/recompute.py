@@ -14,21 +14,14 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint, get_device_states, set_device_states
 
-from gpulab.layers.layer_norm import in_forward_mode
+from gpulab.layers.torch_internals import in_forward_mode, in_func_transform, weight_tables
 from gpulab.models.message_passing import Graph
 from gpulab.models.tracing import as_in_the_forward_pass, is_traced
 
 Tensors = Sequence[torch.Tensor]
 Step = Callable[..., Tensors]
-Slot = tuple[dict[str, Any], str]  # where a module keeps a parameter or a buffer
+Slot = tuple[dict[str, torch.Tensor], str]  # where a module keeps a parameter or a buffer
 MAPPED_BYTES = 2**25  # glibc never grows its heap for a block of this size, but maps fresh pages
-
-
-def slots_of(module: nn.Module) -> list[Slot]:
-    # FSDP swaps the weights of its modules by itself, in both passes.
-    parts = [part for part in module.modules() if not getattr(part, "_is_fsdp_managed_module", False)]
-    tables: list[dict[str, Any]] = [table for part in parts for table in (part._parameters, part._buffers)]
-    return [(table, name) for table in tables for name in table if table[name] is not None]
 
 
 @contextlib.contextmanager
@@ -58,7 +51,8 @@ def recomputed(module: nn.Module, step: Step, graph: Graph, *inputs: torch.Tenso
     """`step(graph, *inputs)`, which uses the weights of `module`."""
     if in_forward_mode():  # torch cannot nest it through a custom function, and returns zeros
         return step(graph, *inputs)
-    slots = slots_of(module)
+    tables = [table for part in module.modules() for table in weight_tables(part)]
+    slots = [(table, name) for table in tables for name in table if table[name] is not None]
     weights = [table[name] for table, name in slots]
 
     def with_first_weights(*inputs: torch.Tensor) -> Tensors:
@@ -70,7 +64,7 @@ def recomputed(module: nn.Module, step: Step, graph: Graph, *inputs: torch.Tenso
         with holding(slots, tensors[: len(slots)]):
             return tuple(step(graph.rebuilt(edge_index), *tensors[len(slots) :]))
 
-    if torch._C._are_functorch_transforms_active():
+    if in_func_transform():
         again = as_it_runs_now(from_arguments, inputs[0])
         return Recomputed.apply(from_arguments, again, graph.edge_index, *weights, *inputs)
     # Tensors are passed one by one, so that checkpointing frees them as the backward pass goes.
@@ -115,10 +109,6 @@ def as_it_runs_now(step: Step, x: torch.Tensor) -> Step:
     return again
 
 
-def floats_of(tensors: Tensors) -> tuple[torch.Tensor, ...]:
-    return tuple(tensor for tensor in tensors if tensor.is_floating_point())
-
-
 def in_place_of_floats(tensors: Tensors, floats: Tensors, others: Sequence[Any]) -> list[Any]:
     rest = iter(floats)
     return [next(rest) if tensor.is_floating_point() else other for tensor, other in zip(tensors, others, strict=True)]
@@ -131,7 +121,7 @@ def pull_back(step: Step, count: int, *tensors: torch.Tensor) -> Tensors:
     def of_floats(*floats: torch.Tensor) -> Tensors:
         return step(*in_place_of_floats(inputs, floats, inputs))
 
-    backward = torch.func.vjp(of_floats, *floats_of(inputs))[1]
+    backward = torch.func.vjp(of_floats, *[tensor for tensor in inputs if tensor.is_floating_point()])[1]
     return backward(grads)
 
 
@@ -150,7 +140,7 @@ class Recomputed(torch.autograd.Function):
         ctx.save_for_backward(*arguments[2:])
 
     @staticmethod
-    def backward(ctx: Any, *grads: torch.Tensor) -> tuple[Any, ...]:
+    def backward(ctx: Any, *grads: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         inputs = ctx.saved_tensors
         # `torch.func` records the backward pass too, which would keep all that is recomputed.
         backward_step = partial(pull_back, ctx.again, len(inputs))

@@ -8,7 +8,15 @@ import torch
 from torch import nn
 
 import gpulab
-from gpulab.models.pair_checks import check_pairs, check_result, check_settings, is_neighbor_list, settings_of
+from gpulab.models.pair_checks import (
+    Pairs,
+    Pbc,
+    check_pairs,
+    check_result,
+    check_settings,
+    is_neighbor_list,
+    settings_of,
+)
 from gpulab.models.piecewise import AddRows, GatherRows
 from gpulab.models.precision import HALVES, in_float32, product_dtype, safe_piece_size, widened
 from gpulab.models.settings import RecordsSettings
@@ -39,15 +47,15 @@ class Interaction(nn.Module):
         return x + self.update(total.to(x.dtype))
 
 
-def unused_slots(pairs: Any, atoms: int) -> torch.Tensor:
+def unused_slots(pairs: Pairs, atoms: int) -> torch.Tensor:
     i, j = pairs.edge_index
     beyond = i >= atoms
-    if getattr(pairs, "num_pairs", None) is not None:  # `pad_index` may name a real atom
-        beyond = beyond | (torch.arange(i.shape[0], device=i.device) >= pairs.num_pairs)
+    if (used := getattr(pairs, "num_pairs", None)) is not None:  # `pad_index` may name a real atom
+        beyond = beyond | (torch.arange(i.shape[0], device=i.device) >= used)
     return (i < 0) | ((i == j) & beyond)
 
 
-def count_systems(batch: torch.Tensor, cell: torch.Tensor | None, pbc: Any) -> Any:
+def count_systems(batch: torch.Tensor, cell: torch.Tensor | None, pbc: Pbc) -> Any:  # an int, or a tensor in a trace
     if cell is not None and cell.ndim == 3:
         return cell.shape[0]
     if cell is not None and pbc is not None and (flags := torch.as_tensor(pbc)).ndim == 2:
@@ -84,11 +92,11 @@ class SchNet(RecordsSettings):
         self.readout = nn.Sequential(nn.Linear(hidden, hidden // 2), nn.SiLU(), nn.Linear(hidden // 2, 1))
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name == "neighbors":
-            self._modules.pop(name, None)  # torch refuses to put a plain function where a module was
+        if name == "neighbors" and hasattr(self, name):
+            delattr(self, name)  # torch refuses to put a plain function where a module was
         super().__setattr__(name, value)
 
-    def _settings(self) -> dict[str, Any]:
+    def _settings(self) -> dict[str, object]:
         return {"cutoff": float(self.cutoff)}
 
     def forward(
@@ -97,7 +105,7 @@ class SchNet(RecordsSettings):
         positions: torch.Tensor,
         batch: torch.Tensor | None = None,
         cell: torch.Tensor | None = None,
-        pbc: Any = None,
+        pbc: Pbc = None,
         *,
         batch_size: int | None = None,
     ) -> torch.Tensor:
@@ -127,7 +135,9 @@ class SchNet(RecordsSettings):
         batch = within_range("batch", batch.long(), systems)
         return energies.new_zeros(systems).index_add(0, batch, energies).to(positions.dtype)
 
-    def _search(self, positions: torch.Tensor, batch: Any, cell: Any, pbc: Any) -> Any:
+    def _search(
+        self, positions: torch.Tensor, batch: torch.Tensor | None, cell: torch.Tensor | None, pbc: Pbc
+    ) -> Pairs:
         check_settings(self.neighbors, self.cutoff)  # either may have been changed
         if is_neighbor_list(self.neighbors):  # a distance in bfloat16 is off by up to a sixth of a Gaussian's width
             positions = widened(positions)
@@ -159,7 +169,7 @@ class SchNet(RecordsSettings):
             return in_float32(self.embedding, numbers).to(dtype)
         return self.embedding(numbers)
 
-    def _columns(self, pairs: Any, atoms: int) -> tuple[torch.Tensor, ...]:
+    def _columns(self, pairs: Pairs, atoms: int) -> tuple[torch.Tensor, ...]:
         """`(i, j, distances)`. Unused slots name a real atom at the cutoff, where they have no effect."""
         unused = unused_slots(pairs, atoms)
         columns = *pairs.edge_index.masked_fill(unused, 0), widened(pairs.distances).masked_fill(unused, self.cutoff)

@@ -5,26 +5,28 @@ from typing import Any
 
 from torch import nn
 
+from gpulab.layers.torch_internals import metadata_of
 
-def agree(saved: Any, own: Any) -> bool:
+
+def agree(saved: object, own: object) -> bool:
     if isinstance(saved, float) and isinstance(own, float):
         return math.isclose(saved, own, rel_tol=1e-6)  # one may have passed through float32
     return saved is None or own is None or saved == own
 
 
 class RecordsSettings(nn.Module):
-    """The settings go into the `_metadata` that torch keeps beside a `state_dict`, so its keys stay as they are."""
+    """The settings go into the metadata that torch keeps beside a `state_dict`, so its keys stay as they are."""
 
-    def _settings(self) -> dict[str, Any]:
+    def _settings(self) -> dict[str, object]:
         """Plain values, which `torch.load` accepts. None stands for one that is not known."""
         raise NotImplementedError
 
-    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+    def _save_to_state_dict(self, destination: dict[str, object], prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        if hasattr(destination, "_metadata"):
-            destination._metadata[prefix[:-1]]["settings"] = self._settings()
+        if metadata := metadata_of(destination):
+            metadata[prefix[:-1]]["settings"] = self._settings()
 
-    def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any, **kwargs: Any) -> None:
+    def _load_from_state_dict(self, state_dict: dict[str, object], prefix: str, *args: Any, **kwargs: Any) -> None:
         """torch calls this before it copies any of the parts' weights, so a refusal leaves them as they were."""
         metadata = args[0]
         saved = metadata.get("settings", {})

@@ -1,32 +1,32 @@
 """When the models must keep to plain torch, and how they check values that they cannot read."""
 
 import contextlib
-from typing import Any
 
 import torch
 from torch import nn
-from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 
-from gpulab.layers.layer_norm import in_forward_mode, is_transformed
+from gpulab.layers.torch_internals import (
+    assert_on_device,
+    hide_func_transforms,
+    in_backward_pass,
+    in_forward_mode,
+    in_func_transform,
+    is_transformed,
+)
 
 
 def is_traced() -> bool:
     """The compiler, a tracer, `torch.func` or forward mode is watching: read no value, and use no backward of ours."""
-    if torch.compiler.is_compiling() or torch.jit.is_tracing():
-        return True
-    return torch._C._are_functorch_transforms_active() or in_forward_mode()
+    return torch.compiler.is_compiling() or torch.jit.is_tracing() or in_func_transform() or in_forward_mode()
 
 
-def as_in_the_forward_pass(module: nn.Module, *inputs: Any) -> contextlib.AbstractContextManager[Any]:
+def as_in_the_forward_pass(module: nn.Module, *inputs: object) -> contextlib.AbstractContextManager[object]:
     """`vmap` over `torch.autograd.grad` makes a checkpoint run a call again inside a transform that does not follow
     any of its tensors. Hiding that transform keeps the call on the path that it took before."""
-    if torch.compiler.is_compiling() or not torch._C._are_functorch_transforms_active():
+    if torch.compiler.is_compiling() or not (in_func_transform() and in_backward_pass()):
         return contextlib.nullcontext()
-    in_backward_pass = torch._C._current_graph_task_id() != -1
     tensors = [value for value in (*inputs, *module.parameters(), *module.buffers()) if isinstance(value, torch.Tensor)]
-    if in_backward_pass and not is_transformed(*tensors):
-        return temporarily_clear_interpreter_stack()
-    return contextlib.nullcontext()
+    return contextlib.nullcontext() if is_transformed(*tensors) else hide_func_transforms()
 
 
 def is_captured(tensor: torch.Tensor) -> bool:
@@ -38,10 +38,10 @@ def require(holds: torch.Tensor, message: str) -> None:
     """Raises unless all of `holds` is true. Where the host cannot look, the device does, as for a bad index."""
     if not torch.compiler.is_compiling():
         holds = torch.func.debug_unwrap(holds)  # `vmap` cannot assert, so look at its whole batch
-    elif torch._C._are_functorch_transforms_active():
+    elif in_func_transform():
         return
     if is_traced() or not holds.is_cpu:
-        torch._assert_async(holds.all(), message)
+        assert_on_device(holds.all(), message)
     elif not holds.numpy().all():  # through torch, a profile would count a host wait that a GPU does not have
         raise ValueError(message)
 

@@ -18,6 +18,10 @@ ALIASED = [
     "torch._C._are_functorch_transforms_active",
     "torch._functorch.pyfunctorch.temporarily_clear_interpreter_stack",
     "torch.utils._python_dispatch.TorchDispatchMode",
+    "torch._C._autograd._saved_tensors_hooks_is_enabled",
+    "torch._subclasses.FakeTensorMode",
+    "torch._library.custom_ops.OPDEFS",
+    "torch.utils._pytree.tree_leaves",
 ]
 
 

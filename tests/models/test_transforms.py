@@ -10,7 +10,7 @@ from torch.func import functional_call
 from torch.utils.checkpoint import checkpoint
 
 from gpulab import LayerNorm, NeighborList
-from gpulab.layers import layer_norm
+from gpulab.layers.layer_norm import backends
 from gpulab.models import MeshGraphNet, SchNet, message_passing, schnet
 from gpulab.workbook import check_close
 from tests.engine_on_cpu import engine_on_cpu
@@ -49,8 +49,8 @@ def subject(request, monkeypatch):
         model = Potential(hidden=16, layers=2, radial=8, cutoff=3.0, neighbors=NeighborList(3.0, **SEARCHES[name]))
         yield name, model, [4 * rand(12, 3)], energy_with_scipy
     else:
-        monkeypatch.setattr(layer_norm, "device_obstacle", lambda backend, device: None)
-        if name == "triton" and (torch.cuda.is_available() or layer_norm.import_failure(name)):
+        monkeypatch.setattr(backends, "device_obstacle", lambda backend, device: None)
+        if name == "triton" and (torch.cuda.is_available() or backends.import_failure(name)):
             pytest.skip("needs Triton's interpreter")
         with engine_on_cpu():
             yield name, LayerNorm(16, backend=name), [rand(12, 16)], nn.LayerNorm.forward

@@ -18,7 +18,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from gpulab import LayerNorm, replace_layer_norms
 from gpulab.commands import doctor
-from gpulab.layers import layer_norm
+from gpulab.layers.layer_norm import backends
 from gpulab.models import MeshGraphNet
 from gpulab.workbook import check_close
 from gpulab.workbook.measure.machine import gpu_required
@@ -32,15 +32,15 @@ LARGE = 1024  # in these tests, the fewest rows of 16 that "auto" gives to the e
 
 @pytest.fixture(autouse=True)
 def a_fresh_start(monkeypatch):
-    monkeypatch.setattr(layer_norm, "MIN_ENGINE_VALUES", 16 * LARGE)
-    monkeypatch.setattr(layer_norm, "warned", [])
+    monkeypatch.setattr(backends, "MIN_ENGINE_VALUES", 16 * LARGE)
+    monkeypatch.setattr(backends, "warned", [])
     yield
     forget_trials()
 
 
 @pytest.fixture
 def any_device_will_do(monkeypatch):
-    monkeypatch.setattr(layer_norm, "device_obstacle", lambda backend, device: None)
+    monkeypatch.setattr(backends, "device_obstacle", lambda backend, device: None)
 
 
 @pytest.fixture
@@ -60,7 +60,7 @@ def use_engine(request):
         device = request.getfixturevalue("cuda")
         if PRETENDED and FOLDER.exists():
             request.getfixturevalue("library_on_cpu")
-        if fault := layer_norm.import_failure("transformer_engine") or layer_norm.device_obstacle("", device):
+        if fault := backends.import_failure("transformer_engine") or backends.device_obstacle("", device):
             (pytest.fail if gpu_required() else pytest.skip)(f"needs Transformer Engine: {fault}")
         return device
     request.getfixturevalue("any_device_will_do")
@@ -83,7 +83,7 @@ def make(request):
 
 def skip_without_triton(device):
     pytest.importorskip("triton")
-    if obstacle := layer_norm.device_obstacle("triton", device):
+    if obstacle := backends.device_obstacle("triton", device):
         pytest.skip(obstacle)
 
 
@@ -412,10 +412,10 @@ def test_the_substitution_leaves_nothing_behind():
         modules = {name: module for name, module in sys.modules.items() if "transformer_engine" in name}
         return modules, importlib.util.find_spec("transformer_engine")
 
-    failure, before = layer_norm.import_failure("transformer_engine"), state()
+    failure, before = backends.import_failure("transformer_engine"), state()
     with engine_on_cpu() as library:
-        assert layer_norm.import_engine() is library
-    assert state() == before and repr(layer_norm.import_failure("transformer_engine")) == repr(failure)
+        assert backends.import_engine() is library
+    assert state() == before and repr(backends.import_failure("transformer_engine")) == repr(failure)
 
 
 def test_another_major_version_is_left_alone(any_device_will_do, library_on_cpu, monkeypatch):
@@ -443,8 +443,8 @@ def test_the_engine_refuses_the_cpu_and_old_gpus(library_on_cpu):
     with pytest.raises(RuntimeError, match="cannot run: the input is on cpu. Move it to CUDA"):
         LayerNorm(4, backend="transformer_engine")(rand(2, 4))
     with mock.patch("torch.cuda.get_device_capability", side_effect=[(7, 5), (8, 0)]):
-        assert "older than Ampere" in layer_norm.device_obstacle("transformer_engine", torch.device("cuda"))
-        assert layer_norm.device_obstacle("transformer_engine", torch.device("cuda")) is None
+        assert "older than Ampere" in backends.device_obstacle("transformer_engine", torch.device("cuda"))
+        assert backends.device_obstacle("transformer_engine", torch.device("cuda")) is None
 
 
 def test_triton_refuses_the_cpu_outside_its_interpreter():
@@ -500,7 +500,7 @@ def test_replace_layer_norms():
     assert isinstance(replace_layer_norms(nn.LayerNorm(4)), LayerNorm)
 
 
-@pytest.mark.parametrize("backend", layer_norm.BACKENDS)
+@pytest.mark.parametrize("backend", backends.BACKENDS)
 @pytest.mark.parametrize("options", [{}, {"bias": False}, {"elementwise_affine": False}])
 @pytest.mark.filterwarnings("error::torch.jit.TracerWarning", "ignore::DeprecationWarning")
 def test_onnx_export_keeps_a_dynamic_batch(backend, options):

@@ -90,13 +90,13 @@ class TritonPass:
 
     def forward(
         self, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor, eps: float
-    ) -> tuple[torch.Tensor, list[Any]]:
+    ) -> tuple[torch.Tensor, list[torch.Tensor]]:
         y, tile = torch.empty_like(x), tile_for(x.shape[1])
         triton_kernels()[0][(-(-len(x) // tile["ROWS"]),)](x, weight, bias, y, *x.shape, eps, **tile)
         return y, []
 
     def backward(
-        self, dy: torch.Tensor, x: torch.Tensor, weight: torch.Tensor, eps: float, saved: list[Any]
+        self, dy: torch.Tensor, x: torch.Tensor, weight: torch.Tensor, eps: float, saved: list[torch.Tensor]
     ) -> tuple[torch.Tensor, ...]:
         dx, tile = torch.empty_like(x), tile_for(x.shape[1])
         processors = torch.cuda.get_device_properties(x.device).multi_processor_count if x.is_cuda else 1

@@ -2,13 +2,13 @@
 
 import functools
 import importlib
-from typing import Any
+from types import ModuleType
 
 import torch
-from torch.autograd.graph import get_gradient_edge, saved_tensors_hooks
+from torch.autograd.graph import GradientEdge, get_gradient_edge, saved_tensors_hooks
 
 
-def import_engine() -> Any:
+def import_engine() -> ModuleType:
     library = importlib.import_module("transformer_engine.pytorch")
     version = importlib.import_module("transformer_engine").__version__
     if not version.startswith("2."):
@@ -35,11 +35,11 @@ class TransformerEnginePass:
 
     def __init__(self, needs_backward: bool) -> None:
         self.needs_backward = needs_backward
-        self.graph: tuple[Any, ...] | None = None
+        self.graph: tuple[GradientEdge, list[GradientEdge], list[torch.Tensor]] | None = None
 
     def forward(
         self, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor, eps: float
-    ) -> tuple[torch.Tensor, list[Any]]:
+    ) -> tuple[torch.Tensor, list[torch.Tensor]]:
         # A new module for each call, so that nothing goes stale when a model is moved, copied or loaded.
         module = import_engine().LayerNorm(len(weight), eps=eps, device="meta")
         module.weight = torch.nn.Parameter(weight.to(x.dtype), self.needs_backward)
@@ -63,7 +63,7 @@ class TransformerEnginePass:
         return y.detach(), saved
 
     def backward(
-        self, dy: torch.Tensor, x: torch.Tensor, weight: torch.Tensor, eps: float, saved: list[Any]
+        self, dy: torch.Tensor, x: torch.Tensor, weight: torch.Tensor, eps: float, saved: list[torch.Tensor]
     ) -> tuple[torch.Tensor, ...]:
         if torch.compiler.is_compiling():  # compiled autograd, which cannot follow a graph inside a graph
             return torch.compiler.disable(self.backward)(dy, x, weight, eps, saved)
