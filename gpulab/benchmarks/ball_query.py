@@ -2,10 +2,8 @@
 
 import importlib
 import math
-import sys
 from collections.abc import Callable, Iterator
 from functools import cache, partial
-from unittest import mock
 
 import numpy as np
 import torch
@@ -13,7 +11,8 @@ from scipy.spatial import KDTree
 
 from gpulab import PointIndex, ball_pairs, ball_query
 from gpulab.benchmarks.clouds import AWKWARD, awkward_cloud, random_points
-from gpulab.benchmarks.runner import Workload, if_available
+from gpulab.benchmarks.peers import if_available, import_physicsnemo
+from gpulab.benchmarks.runner import Workload
 from gpulab.short import ball_query as short
 from gpulab.workbook.data.files import data_folder
 from gpulab.workbook.data.geometry import ahmed_body, grid_around, read_points
@@ -109,16 +108,7 @@ def with_pykdtree(points: torch.Tensor, queries: torch.Tensor, radius: float, ca
 
 @if_available
 def with_physicsnemo(points: torch.Tensor, queries: torch.Tensor, radius: float, cap: int) -> Callable[[], object]:
-    try:
-        importlib.import_module("timm")
-    except Exception:  # PhysicsNeMo imports it, but its search does not use it
-        sys.modules.update(
-            dict.fromkeys(
-                ["timm", "timm.layers", "timm.layers.attention", "timm.models", "timm.models.swin_transformer"],
-                mock.MagicMock(__version__="1.0.30"),
-            )
-        )
-    return partial(importlib.import_module("physicsnemo.nn.functional").radius_search, points, queries, radius, cap)
+    return partial(import_physicsnemo("physicsnemo.nn.functional").radius_search, points, queries, radius, cap)
 
 
 def workloads(device: torch.device, full: bool) -> Iterator[Workload]:

@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch._subclasses.fake_tensor import FakeTensorMode
 
+from gpulab.layers.torch_internals import fake_tensors
 from gpulab.models import MeshGraphNet
 from gpulab.models.message_passing import GRAPHS, ONE_PIECE, Graph, Pieces, pyg_layer
 from gpulab.workbook.measure.profiling import REST
@@ -98,5 +98,5 @@ def step_bytes(
     """Bytes by kind of op, without the optimizer's. `half_norm` says that LayerNorm returns float16, not float32."""
     if backend == "pyg":
         pyg_layer()  # the import must not see fake tensors
-    with FakeTensorMode():
+    with fake_tensors():
         return by_kind(bytes_by_op(both_passes(backend, half_norm, nodes, edges, layers)))

@@ -12,7 +12,8 @@ import torch
 from gpulab import NeighborList, neighbor_list
 from gpulab.benchmarks.argon import argon_at_constant_pressure
 from gpulab.benchmarks.clouds import AWKWARD, awkward_cloud, random_points
-from gpulab.benchmarks.runner import Workload, if_available
+from gpulab.benchmarks.peers import if_available
+from gpulab.benchmarks.runner import Workload
 from gpulab.benchmarks.schnet import backward_workloads
 from gpulab.models import SchNet
 from gpulab.short import neighbor_list as short

@@ -20,6 +20,7 @@ from gpulab.layers.neighbor_anchors import anchor_kernels
 from gpulab.layers.neighbor_cells import atom_kernels
 from gpulab.layers.neighbor_pairs import pair_kernels
 from gpulab.layers.search.tree import tree_kernels
+from gpulab.lockstep.patching import replaced
 from gpulab.lockstep.tables import Table
 
 ARCHITECTURES = (75, 80, 90)  # T4, A100, H100
@@ -49,7 +50,6 @@ def read_cubin(path: Path) -> tuple[int, int]:
 
 
 def compile_warp(folder: Path) -> Iterator[Resources]:
-    wp.config.log_level = wp.LOG_WARNING
     for dtype in ("float32", "float64"):
         for kernel in warp_kernels(getattr(torch, dtype)):
             module, module_dir = kernel.module, folder / kernel.module.name
@@ -84,7 +84,7 @@ def compile_triton(folder: Path) -> Iterator[Resources]:
 
 def compile_all() -> list[Resources]:
     """Needs a process in which Triton is not interpreting."""
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, replaced(wp.config, "log_level", wp.LOG_WARNING):
         return [*compile_warp(Path(folder)), *compile_triton(Path(folder))]
 
 

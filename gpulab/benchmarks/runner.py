@@ -1,7 +1,6 @@
 """Run workloads, print their tables, and save after each one."""
 
 import datetime
-import functools
 import importlib.util
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -11,7 +10,8 @@ import torch
 
 from gpulab.benchmarks.gpu_work import count_gpu_work, gpu_work_table
 from gpulab.workbook.measure.machine import describe
-from gpulab.workbook.measure.memory import is_out_of_memory, memory_cap
+from gpulab.workbook.measure.memory_cap import memory_cap
+from gpulab.workbook.measure.out_of_memory import is_out_of_memory
 from gpulab.workbook.measure.peak import release_memory
 from gpulab.workbook.measure.results import ResultFile, Results
 from gpulab.workbook.measure.timing import Contenders, Measurement, Timings, compare
@@ -24,23 +24,6 @@ class Workload(NamedTuple):
     size: int
     build: Callable[[], Contenders]  # makes the inputs; the first contender is the baseline
     repeats: int = 9  # 0 for one cold run, timed and measured at once
-
-
-def if_available(prepare: Callable[..., Callable[[], object] | str]) -> Callable[..., Callable[[], object] | str]:
-    """A peer that is missing or broken becomes the reason why, and the rest still runs."""
-
-    @functools.wraps(prepare)
-    def guarded(*args: object, **kwargs: object) -> Callable[[], object] | str:
-        try:
-            return prepare(*args, **kwargs)
-        except ModuleNotFoundError as error:
-            return f"{error.name} is not installed"
-        except Exception as error:
-            if is_out_of_memory(error):
-                raise
-            return f"{type(error).__name__}: {error}"
-
-    return guarded
 
 
 def measure(workload: Workload, device: torch.device, repeats: int | None) -> list[Measurement]:

@@ -5,7 +5,8 @@ import pytest
 import torch
 
 from gpulab.benchmarks import ball_query, layer_norm, meshgraphnet, neighbor_list
-from gpulab.benchmarks.runner import Workload, if_available
+from gpulab.benchmarks.peers import if_available
+from gpulab.benchmarks.runner import Workload
 from gpulab.commands.cli import main
 from gpulab.workbook import load_results, recorded
 from gpulab.workbook.data.structures import bundled_structure

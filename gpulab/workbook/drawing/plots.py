@@ -12,11 +12,12 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
+from gpulab.lockstep.patching import replaced
 from gpulab.workbook.drawing.colors import COLORS as COLORS
 from gpulab.workbook.drawing.colors import PROFILE_GROUPS
 from gpulab.workbook.drawing.colors import color_of as color_of
 from gpulab.workbook.measure.profiling import COPIES, PYTHON, REST, WAITS, Breakdown, largest, without_phase
-from gpulab.workbook.measure.report import format_number, note, notebook_shell
+from gpulab.workbook.measure.report import format_number, note
 from gpulab.workbook.measure.results import recorded
 from gpulab.workbook.measure.timing import Timings
 
@@ -49,16 +50,12 @@ def use_style() -> None:
 def show(caption: str) -> None:
     """Finish the current figure. The caption says whether it is measured, on what, and in which dtype."""
     figure = plt.gcf()
-    set_caption(figure, " ".join([caption, *dict.fromkeys(LEFT_OUT.pop(figure, []))]))
-    plt.show()
-
-
-def set_caption(figure: Figure, caption: str) -> None:
-    figure.supxlabel(
-        textwrap.fill(caption, int(14 * figure.get_figwidth())), fontsize=8.5, color="#444444", parse_math=False
-    )
-    if shell := notebook_shell():  # nbval compares a figure's text, which would hold its size
-        shell.display_formatter.formatters["text/plain"].for_type(Figure, lambda _, out, cycle: out.text("<figure>"))
+    text = " ".join([caption, *dict.fromkeys(LEFT_OUT.pop(figure, []))])
+    width = int(14 * figure.get_figwidth())
+    figure.supxlabel(textwrap.fill(text, width), fontsize=8.5, color="#444444", parse_math=False)
+    # nbval compares a figure's text, which would hold its size.
+    with replaced(Figure, "__repr__", lambda figure: "<figure>"):
+        plt.show()
 
 
 def literal(name: str) -> str:

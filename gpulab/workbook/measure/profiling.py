@@ -8,12 +8,12 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
-from unittest import mock
 
 import torch
 from torch.profiler import ProfilerActivity, profile, record_function
 
-from gpulab.lockstep.patching import muted_stderr
+from gpulab.layers.torch_internals import profiler_range
+from gpulab.lockstep.patching import muted_stderr, replaced
 from gpulab.lockstep.tables import ShownAsTable, Table
 from gpulab.workbook.measure.machine import Device, hardware, synchronize
 from gpulab.workbook.measure.report import format_seconds
@@ -76,18 +76,16 @@ def largest(seconds: Mapping[str, float], count: int) -> dict[str, float]:
 @contextlib.contextmanager
 def labelled_warp_launches() -> Iterator[None]:
     """torch's profiler cannot see `wp.launch`, so wrap it in a range named after the kernel."""
-    if sys.modules.get("warp") is None:
+    if (warp := sys.modules.get("warp")) is None:
         yield
         return
-    from gpulab.layers.search.launch import profiler_range
-
-    launch = sys.modules["warp"].launch
+    launch = warp.launch
 
     def labelled(kernel: Any, *args: Any, **kwargs: Any) -> Any:
-        with profiler_range(kernel):
+        with profiler_range(f"warp::{kernel.__name__}"):
             return launch(kernel, *args, **kwargs)
 
-    with mock.patch("warp.launch", labelled):
+    with replaced(warp, "launch", labelled):
         yield
 
 

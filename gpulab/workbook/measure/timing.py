@@ -13,7 +13,9 @@ from tqdm import tqdm
 
 from gpulab.lockstep.tables import ShownAsTable, Table
 from gpulab.workbook.measure.machine import Device, hardware, synchronize
-from gpulab.workbook.measure.memory import fits_in, is_out_of_memory, memory_cap
+from gpulab.workbook.measure.memory_budget import check_budget, fits_in
+from gpulab.workbook.measure.memory_cap import memory_cap
+from gpulab.workbook.measure.out_of_memory import is_out_of_memory
 from gpulab.workbook.measure.peak import peak_memory
 from gpulab.workbook.measure.report import format_bytes, format_seconds
 
@@ -120,8 +122,7 @@ def compare(
     """
     if repeats < (0 if memory else 1) or warmup < 0:
         raise ValueError(f"repeats must be at least 1 and warmup at least 0, got {repeats} and {warmup}")
-    if memory_budget is not None and not memory_budget > 0:
-        raise ValueError(f"memory_budget must be a positive number of bytes, got {memory_budget}")
+    check_budget(memory_budget)
     turns = ["warm up"] * warmup + ["time"] * repeats + ["memory"] * memory
     if memory_budget:
         turns = ["budget", *turns[1:]] if warmup else ["budget", *turns]  # it serves as the first warm-up
@@ -196,6 +197,7 @@ def sweep(
     sizes = list(sizes)
     if not budget >= 0 or not all(size >= 0 for size in sizes):
         raise ValueError(f"budget and sizes must be zero or more, got {budget} and {sizes}")
+    check_budget(memory_budget)
     timings = Timings([], hardware(device))
     # With disable=None, only a terminal gets the bar. In a notebook it would leave an empty pink box.
     for size in tqdm(sizes, delay=10, leave=False, unit="size", disable=None):

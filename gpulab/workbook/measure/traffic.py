@@ -11,8 +11,8 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
+
+from gpulab.layers.torch_internals import TorchDispatchMode, in_backward_pass, schema_of, tree_leaves
 
 # Ops by name, without the underscore that marks the in-place form.
 FREE = {"_unsafe_view", "empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
@@ -52,7 +52,7 @@ def scatter_bytes(name: str, in_place: bool, arguments: dict[str, Any]) -> int:
     sent = scattered_values(name, arguments) * target.element_size()
     adds = name in ADDING_SCATTERS or arguments.get("accumulate")
     # Autograd's formulas scatter in place, and switch to the copying form only because we are watching.
-    copies = not in_place and torch._C._current_autograd_node() is None
+    copies = not in_place and not in_backward_pass()
     return bytes_in(others) + (2 * sent if adds else sent) + (2 * target.nbytes if copies else 0)
 
 
@@ -60,13 +60,13 @@ def op_bytes(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any
     name = op.overloadpacket.__name__.removesuffix("_")
     if op.is_view or torch.Tag.inplace_view in op.tags or name in FREE:
         return 0
-    parameters = op._schema.arguments
+    parameters = schema_of(op).arguments
     arguments = {parameter.name: value for parameter, value in zip(parameters, args, strict=False)} | kwargs
     changed = [arguments.get(p.name) for p in parameters if p.alias_info and p.alias_info.is_write]
     outputs = {parameter.name for parameter in parameters if parameter.is_out}
     inputs = {key: value for key, value in arguments.items() if key not in outputs}
     if name in SCATTERS:
-        return scatter_bytes(name, op._schema.is_mutable and not outputs, inputs)
+        return scatter_bytes(name, schema_of(op).is_mutable and not outputs, inputs)
 
     written = bytes_in([result, changed])
     others = list(inputs.values())[1:]
@@ -97,7 +97,7 @@ class Traffic(TorchDispatchMode):
         if result is NotImplemented:
             result = op(*args, **kwargs)
             if moved := op_bytes(op, args, kwargs, result):
-                self.by_op[op._schema.name] += moved
+                self.by_op[schema_of(op).name] += moved
         return result
 
 

@@ -125,6 +125,14 @@ def test_a_budget_must_be_positive(budget):
         compare({"a": int}, memory_budget=budget)
 
 
+def test_a_budget_with_a_unit_is_explained():
+    message = "memory_budget must be a number of bytes, such as 1e9.*got '1GB'"
+    with pytest.raises(TypeError, match=message):
+        compare({"a": int}, memory_budget="1GB")
+    with pytest.raises(TypeError, match=message):
+        sweep(lambda size: {"a": int}, [1], memory_budget="1GB")
+
+
 COLD_START = """
 import importlib, threading, gpulab, numpy, torch, warp as wp
 from scipy.spatial import KDTree

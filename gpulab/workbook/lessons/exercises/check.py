@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from gpulab.layers.torch_internals import custom_op_body
 from gpulab.lockstep import Counts, lockstep, obstacle
 from gpulab.workbook.lessons.exercises.exercise import (
     EXERCISES,
@@ -117,8 +118,10 @@ def keep_to(limits: Iterable[Limit], name: str) -> None:
 
 
 def written_function(answer: Any) -> Any:
-    """What the reader typed, which Warp keeps as `func`, Triton as `fn`, and a custom op as `_init_fn`."""
-    return next((getattr(answer, name) for name in ("func", "fn", "_init_fn") if hasattr(answer, name)), answer)
+    """What the reader typed, which Warp keeps as `func` and Triton as `fn`."""
+    if isinstance(answer, torch.library.CustomOpDef):
+        return custom_op_body(answer)
+    return getattr(answer, "func", getattr(answer, "fn", answer))
 
 
 def is_blank(kernel_function: Any) -> bool:

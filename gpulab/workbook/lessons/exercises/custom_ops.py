@@ -7,9 +7,8 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
-from torch._library.custom_ops import OPDEFS
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from gpulab.layers.torch_internals import TorchDispatchMode, custom_op_body, custom_op_named, forget_compiled, schema_of
 from gpulab.lockstep import lockstep, obstacle
 from gpulab.workbook.lessons.exercises.exercise import require
 from gpulab.workbook.measure.checks import check_close
@@ -25,11 +24,11 @@ class OpRecorder(TorchDispatchMode):
         self.calls: list[tuple[Any, Sequence[Any]]] = []
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
-        if op.name() not in OPDEFS:
+        if (custom_op := custom_op_named(op.name())) is None:
             return op(*args, **(kwargs or {}))
         self.calls.append((op, [arg.detach() if isinstance(arg, torch.Tensor) else arg for arg in args]))
-        result = OPDEFS[op.name()]._init_fn(*args, **(kwargs or {}))
-        returned, declared = len(result) if isinstance(result, tuple) else 1, len(op._schema.returns)
+        result = custom_op_body(custom_op)(*args, **(kwargs or {}))
+        returned, declared = len(result) if isinstance(result, tuple) else 1, len(schema_of(op).returns)
         require(returned == declared, f"{op.name()} returns {returned} results, but its annotation names {declared}.")
         return result
 
@@ -72,7 +71,7 @@ def check_op(op: Any, tensors: dict[str, torch.Tensor], *others: Any) -> None:
             torch.library.opcheck(backward_op, tuple(arguments), test_utils=("test_schema", "test_faketensor"))
 
     with passing("torch.compile", FAKES):
-        torch._dynamo.reset_code(total.__code__)  # or it refuses after a few attempts at the exercise
+        forget_compiled(total)  # or it refuses after a few attempts at the exercise
         compiled = torch.compile(total, fullgraph=True, backend="aot_eager")
         for got, eager in zip(torch.autograd.grad(compiled(*leaves, *others), leaves), gradients, strict=True):
             check_close(got, eager, 1e-11)

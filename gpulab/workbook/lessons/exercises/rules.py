@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from gpulab.layers.torch_internals import TorchDispatchMode
 from gpulab.workbook.lessons.exercises.exercise import Exercise, KernelExercise, mark_as_unwritten
 
 MOST_OPS = 60  # many more than an answer without a loop needs, and far fewer than a loop over the largest input
