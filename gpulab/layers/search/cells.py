@@ -4,13 +4,12 @@ Each cell is hashed to a bucket, and the points are sorted by bucket, so memory 
 extent. Cells that share a bucket cost time, but never a wrong answer: every point's distance is tested.
 """
 
-import numpy as np
 import torch
 import warp as wp
 
-from gpulab.layers.search.devices import on_cuda_path
-from gpulab.layers.search.launch import set_fields
+from gpulab.layers.search.devices import path_for
 from gpulab.layers.search.packs import LANES, lanes_between, lanes_within, load, load_wide
+from gpulab.layers.search.structs import Struct
 
 CELL_MARGIN = 1.0012345  # covers rounding, and keeps evenly spaced points from falling into step with the cells
 FAR_CELLS = 2.0**40  # beyond so many cells from the origin, float64 rounds by more than that margin
@@ -111,25 +110,16 @@ def skip_rows_above(cells: CellList, scan: wp.ref[Scan], keys: wp.array[wp.int64
             scan.slot = load(cells.ends, int(key >> wp.int64(32)))
 
 
-def size_cells(cells: CellList, points: torch.Tensor, batched: bool) -> None:
-    """Give the table two to four buckets for each point."""
-    cells.section_bits, cells.batched = min(max((2 * len(points) // SECTIONS).bit_length(), 2), 26), batched
+def size_cells(cells: Struct, points: torch.Tensor, batched: bool) -> None:
+    """Give the table of a `CellList` two to four buckets for each point."""
+    cells.set(section_bits=min(max((2 * len(points) // SECTIONS).bit_length(), 2), 26), batched=batched)
     if batched:
-        set_fields(cells, systems=points.new_empty(len(points) // LANES + 1, LANES, dtype=torch.int64))
+        cells.systems = points.new_empty(len(points) // LANES + 1, LANES, dtype=torch.int64)
 
 
-def sort_keys(keys: torch.Tensor) -> torch.Tensor:
-    """Sort by bucket, and then by row. So `int(keys[slot])`, the low half of a key, is the point in a slot."""
-    if on_cuda_path(keys.device):  # a radix sort takes half as long on 32 bits
-        return keys[(keys >> 32).int().sort(stable=True).indices]
-    keys.numpy().sort()  # NumPy's sort is vectorized, and several times as fast as torch's
+def sort_into_cells(cells: Struct, keys: torch.Tensor) -> torch.Tensor:
+    """Fills the table, and returns the keys by bucket and then by row. The low half of a key is the point in its slot."""
+    path = path_for(keys.device)
+    keys = path.sort_keys(keys)
+    cells.ends = path.bucket_ends(keys, 1 + SECTIONS * (2**cells.section_bits + COLUMN))
     return keys
-
-
-def fill_table(cells: CellList, sorted_keys: torch.Tensor) -> None:
-    size, device = 1 + SECTIONS * (2**cells.section_bits + COLUMN), sorted_keys.device
-    if on_cuda_path(device):  # there, `bincount` would make the host wait
-        ends = torch.searchsorted(sorted_keys >> 32, torch.arange(size, device=device), right=True, out_int32=True)
-    else:
-        ends = torch.from_numpy(np.bincount(sorted_keys.numpy() >> 32, minlength=size).cumsum().astype(np.int32))
-    set_fields(cells, ends=ends)

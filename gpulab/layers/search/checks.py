@@ -1,17 +1,18 @@
 """The argument checks that the searches share."""
 
 import numbers
-from typing import Any
 
 import numpy as np
 import torch
+
+from gpulab.layers.torch_internals import assert_on_device
 
 MAX_ROWS = 2**31 - 256  # kernels count points and pairs in 32 bits
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 
 
-def check_tensor(name: str, value: Any, dtypes: tuple[torch.dtype, ...], device: torch.device | None = None) -> None:
+def check_tensor(name: str, value: object, dtypes: tuple[torch.dtype, ...], device: torch.device | None = None) -> None:
     if not isinstance(value, torch.Tensor):
         raise TypeError(f"{name} must be a torch.Tensor, got {type(value).__name__}")
     if value.dtype not in dtypes:
@@ -24,13 +25,13 @@ def check_tensor(name: str, value: Any, dtypes: tuple[torch.dtype, ...], device:
         raise ValueError(f"{name} must be on {device} like the other inputs, got {value.device}")
 
 
-def check_batch(name: str, batch: Any, coordinates: torch.Tensor) -> None:
+def check_batch(name: str, batch: torch.Tensor, coordinates: torch.Tensor) -> None:
     check_tensor(name, batch, INTEGERS, coordinates.device)
     if batch.shape != coordinates.shape[:1]:
         raise ValueError(f"{name} must have shape ({len(coordinates)},), got {tuple(batch.shape)}")
 
 
-def check_length(name: str, value: Any, dtype: torch.dtype = torch.float64, allow_zero: bool = True) -> float:
+def check_length(name: str, value: float, dtype: torch.dtype = torch.float64, allow_zero: bool = True) -> float:
     """A length whose square neither overflows nor vanishes in the search's precision."""
     if isinstance(value, bool) or not isinstance(value, (float, int, numbers.Real)):
         raise TypeError(f"{name} must be a Python number, got {type(value).__name__}")
@@ -41,7 +42,7 @@ def check_length(name: str, value: Any, dtype: torch.dtype = torch.float64, allo
     return float(value)
 
 
-def check_count(name: str, value: Any, least: int, most: int = MAX_ROWS) -> int:
+def check_count(name: str, value: int, least: int, most: int = MAX_ROWS) -> int:
     if isinstance(value, bool) or not isinstance(value, (int, numbers.Integral, torch.SymInt)):
         remedy = ". Convert it with int()" if isinstance(value, torch.Tensor) else ""
         raise TypeError(f"{name} must be an integer, got {type(value).__name__}{remedy}")
@@ -63,19 +64,9 @@ def assert_values(name: str, coordinates: torch.Tensor, batch_name: str, batch: 
     """The same checks for a call that must not wait. The device makes them, as it does for an index out of range."""
     if len(coordinates):
         largest = torch.linalg.vector_norm(coordinates, torch.inf)  # one pass, where `isfinite().all()` takes several
-        torch._assert_async(largest < torch.inf, f"{name} must be finite")
+        assert_on_device(largest < torch.inf, f"{name} must be finite")
         if batch is not None:
-            torch._assert_async(batch.min() >= 0, f"{batch_name} must not be negative")
-
-
-def holds_real_values(*values: Any) -> bool:
-    """Whether the memory of those that are tensors holds their values, in a call that nothing traces or transforms."""
-    if torch.compiler.is_compiling() or torch.jit.is_tracing():
-        return False
-    if torch._C._len_torch_dispatch_stack() or torch._C._are_functorch_transforms_active():
-        return False
-    tensors = (value for value in values if isinstance(value, torch.Tensor))
-    return all(type(t) in (torch.Tensor, torch.nn.Parameter) and not (t.is_meta or t.is_neg()) for t in tensors)
+            assert_on_device(batch.min() >= 0, f"{batch_name} must not be negative")
 
 
 def search_dtype(dtype: torch.dtype) -> torch.dtype:

@@ -9,6 +9,8 @@ from pathlib import Path
 
 import torch
 
+from gpulab.layers.search.devices import is_gpu
+
 OWN_GROUPS, ALL_GROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 ALWAYS_FITS = 2**22  # bytes. For a smaller result, asking Linux would add noticeably to the search's time.
 
@@ -45,7 +47,7 @@ def room_under_ulimits() -> Iterator[int]:
 
 @functools.cache
 def device_memory(device: torch.device) -> int:
-    if device.type == "cuda":
+    if is_gpu(device):
         return torch.cuda.get_device_properties(device).total_memory
     machine = mmap.PAGESIZE * os.sysconf("SC_PHYS_PAGES") if hasattr(os, "sysconf") else 2**34
     return min([machine, *container_limits()])
@@ -53,9 +55,9 @@ def device_memory(device: torch.device) -> int:
 
 def memory_limit(device: torch.device) -> tuple[int, str]:
     """The bytes that one result may take now, and why."""
-    owner = "GPU's" if device.type == "cuda" else "machine's or container's"
+    owner = "GPU's" if is_gpu(device) else "machine's or container's"
     limits = [(device_memory(device) // 2, f"half of the {owner} memory")]
-    if device.type == "cpu":
+    if not is_gpu(device):
         limits += [(room * 9 // 10, "nine tenths of what ulimit leaves") for room in room_under_ulimits()]
     return min(limits)
 

@@ -6,18 +6,17 @@ stretch. No pair from beyond `cutoff + skin` has come within the cutoff while th
 """
 
 from types import SimpleNamespace
-from typing import Any
 
 import torch
 import warp as wp
 
-from gpulab.layers.lattice import Lattices, magnitudes
-from gpulab.layers.neighbor_pairs import (
+from gpulab.layers.neighbor_list.build import copy_atom
+from gpulab.layers.neighbor_list.lattice import Lattices, magnitudes
+from gpulab.layers.neighbor_list.pairs import (
     SHIFTED,
     Candidates,
+    atoms_struct,
     cell_of,
-    copy_atom,
-    pair_kernels,
     pair_vector,
     read_candidate,
     xyz,
@@ -38,10 +37,10 @@ def most_stretch(strain: wp.mat33d) -> wp.float64:
 
 @per_precision
 def anchor_kernels(dtype: torch.dtype) -> SimpleNamespace:
-    real: Any = wp.dtype_from_torch(dtype)
-    vec3: Any = wp.types.vector(3, real)
-    vec4: Any = wp.types.vector(4, real)
-    Atoms: Any = pair_kernels(dtype).Atoms
+    real = wp.dtype_from_torch(dtype)
+    vec3 = wp.types.vector(3, real)
+    vec4 = wp.types.vector(4, real)
+    Atoms = atoms_struct(dtype)
 
     @wp.struct
     class Anchors:

@@ -1,38 +1,16 @@
-"""The ball query on a cell list, for a ball that keeps its size: `select="any"`, `"first"` and `ball_pairs`."""
+"""The kernels that search a grid: for `select="any"`, `select="first"` and `ball_pairs`."""
 
 from types import SimpleNamespace
-from typing import Any
 
 import torch
 import warp as wp
 
-from gpulab.layers.balls import Found, balls_struct
-from gpulab.layers.search.cells import (
-    CellList,
-    Scan,
-    fill_table,
-    next_pack,
-    size_cells,
-    skip_rows_above,
-    sort_key,
-    sort_keys,
-    start_scan,
-)
+from gpulab.layers.ball_query.balls import Found, balls_struct
+from gpulab.layers.ball_query.grid import Integers, grid_kernels, system_in
+from gpulab.layers.search.cells import Scan, next_pack, skip_rows_above, start_scan
 from gpulab.layers.search.compiling import KERNEL_OPTIONS, per_precision
-from gpulab.layers.search.launch import launch, set_fields
-from gpulab.layers.search.packs import (
-    LANES,
-    lanes_within,
-    load,
-    load_wide,
-    squared_distances,
-    store,
-    store_in_pack,
-    take_lane,
-)
+from gpulab.layers.search.packs import LANES, lanes_within, load, load_wide, squared_distances, store, take_lane
 from gpulab.layers.search.tally import budget_of, charge, pairs_of
-
-Integers: Any = wp.array[wp.int64]
 
 
 @wp.func
@@ -71,38 +49,10 @@ def pad_row(indices: Integers, count: int) -> None:
 
 
 @per_precision
-def cell_kernels(dtype: torch.dtype) -> SimpleNamespace:
-    real: Any = wp.dtype_from_torch(dtype)
-    vec3: Any = wp.types.vector(3, real)
-    Balls: Any = balls_struct(dtype)
-
-    @wp.struct
-    class Grid:
-        """Points in a cell list."""
-
-        cells_per_length: wp.float64
-        cells: CellList
-        packs: wp.array[wp.types.matrix((3, LANES), real)]
-        keys: wp.array[wp.int64]  # sorted
-
-    @wp.func
-    def system_in(grid: Grid, batch: Integers, row: int) -> wp.int64:
-        return load(batch, row) if grid.cells.batched else wp.int64(0)
-
-    @wp.kernel(module="unique", module_options=KERNEL_OPTIONS)
-    def key_points(first: int, grid: Grid, points: wp.array[vec3], batch: Integers, keys: Integers) -> None:
-        """A thread for each point or query: find its bucket."""
-        row = first + wp.tid()
-        keys[row] = sort_key(grid.cells, wp.vec3d(points[row]), grid.cells_per_length, system_in(grid, batch, row), row)
-
-    @wp.kernel(module="unique", module_options=KERNEL_OPTIONS)
-    def pack_points(first: int, grid: Grid, points: wp.array[vec3], batch: Integers) -> None:
-        """A thread for each slot: fetch its point."""
-        slot = first + wp.tid()
-        row = int(grid.keys[slot])
-        store_in_pack(grid.packs, slot, points[row])
-        if grid.cells.batched:
-            grid.cells.systems[slot // LANES][slot % LANES] = batch[row]
+def grid_searches(dtype: torch.dtype) -> SimpleNamespace:
+    real = wp.dtype_from_torch(dtype)
+    vec3 = wp.types.vector(3, real)
+    Grid, Balls = grid_kernels(dtype).Grid, balls_struct(dtype)
 
     @wp.func
     def scan_ball(grid: Grid, balls: Balls, row: int) -> Scan:
@@ -183,22 +133,4 @@ def cell_kernels(dtype: torch.dtype) -> SimpleNamespace:
                 store(points, pair, take_point(grid, scan, hits))
                 pair += 1
 
-    return SimpleNamespace(
-        Grid=Grid, key=key_points, pack=pack_points, any=find_any, first=find_first, count=count_all, list=list_all
-    )
-
-
-def sorted_keys(grid: Any, points: torch.Tensor, batch: torch.Tensor | None) -> torch.Tensor:
-    keys, kernel = points.new_empty(len(points), dtype=torch.int64), cell_kernels(points.dtype).key
-    launch(kernel, len(points), points.device, grid=grid, points=points, batch=batch, keys=keys)
-    return sort_keys(keys)
-
-
-def build_grid(points: torch.Tensor, batch: torch.Tensor | None, cell_width: float) -> Any:
-    kernels, packs = cell_kernels(points.dtype), points.new_empty(len(points) // LANES + 1, 3, LANES)
-    grid = set_fields(kernels.Grid(), cells_per_length=1 / cell_width, packs=packs)
-    size_cells(grid.cells, points, batched=batch is not None)
-    set_fields(grid, keys=sorted_keys(grid, points, batch))
-    fill_table(grid.cells, grid.keys.tensor)
-    launch(kernels.pack, len(points), points.device, grid=grid, points=points, batch=batch)
-    return grid
+    return SimpleNamespace(any=find_any, first=find_first, count=count_all, list=list_all)

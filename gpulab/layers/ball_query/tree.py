@@ -13,9 +13,10 @@ import torch
 import warp as wp
 
 from gpulab.layers.search.compiling import KERNEL_OPTIONS, per_precision
-from gpulab.layers.search.devices import on_cuda_path
-from gpulab.layers.search.launch import launch, set_fields
+from gpulab.layers.search.devices import path_for
+from gpulab.layers.search.launch import launch
 from gpulab.layers.search.packs import LANES, load, load_wide, store, store_in_pack
+from gpulab.layers.search.structs import Struct
 
 CURVE_BITS = 18  # of each axis in a sort key. The other 9 bits number the shell.
 UNSORTED_POINTS = 256  # a cloud of up to 16 leaves is quicker to scan than to sort
@@ -49,8 +50,8 @@ def first_row(size: int, level: int) -> int:
 
 @per_precision
 def tree_kernels(dtype: torch.dtype) -> SimpleNamespace:
-    real: Any = wp.dtype_from_torch(dtype)
-    vec3: Any = wp.types.vector(3, real)
+    real = wp.dtype_from_torch(dtype)
+    vec3 = wp.types.vector(3, real)
 
     @wp.struct
     class Tree:
@@ -119,11 +120,6 @@ def tree_kernels(dtype: torch.dtype) -> SimpleNamespace:
     return SimpleNamespace(Tree=Tree, curve_keys=curve_keys, fill_leaves=fill_leaves, fit_boxes=fit_boxes)
 
 
-def count_up(count: int, device: torch.device) -> torch.Tensor:
-    """`torch.arange`. On a CPU, torch's threads would go on spinning afterwards, on the cores that the search needs."""
-    return torch.from_numpy(np.arange(count)) if device.type == "cpu" else torch.arange(count, device=device)
-
-
 def sort_again(order: torch.Tensor, keys: torch.Tensor) -> torch.Tensor:
     return order[keys[order].sort(stable=True).indices]
 
@@ -140,30 +136,31 @@ def curve_order(points: torch.Tensor) -> torch.Tensor:
 
     in_order, order = (keys := keys_after(0)).sort(stable=True)
     # Sort crowded cells more finely. On CUDA, looking for one would make the host wait.
-    if not on_cuda_path(points.device) and (np.diff(in_order.numpy()[:: 4 * LANES]) == 0).any():
+    if not path_for(points.device).reading_waits and (np.diff(in_order.numpy()[:: 4 * LANES]) == 0).any():
         return sort_again(keys_after(CURVE_BITS).sort(stable=True).indices, keys)
     return order
 
 
 def tree_order(points: torch.Tensor, batch: torch.Tensor | None) -> torch.Tensor:
     """The order of the slots: by system, and then along the curve."""
+    path, is_small = path_for(points.device), len(points) <= UNSORTED_POINTS
     if batch is None:
-        return count_up(len(points), points.device) if len(points) <= UNSORTED_POINTS else curve_order(points)
-    if len(points) <= UNSORTED_POINTS or not on_cuda_path(points.device):
+        return path.count_up(len(points), points.device) if is_small else curve_order(points)
+    if is_small or not path.reading_waits:
         systems, order = batch.sort(stable=True)
-        if len(points) <= UNSORTED_POINTS or (systems[UNSORTED_POINTS:] != systems[:-UNSORTED_POINTS]).all():
+        if is_small or (systems[UNSORTED_POINTS:] != systems[:-UNSORTED_POINTS]).all():
             return order
     return sort_again(curve_order(points), batch)
 
 
-def build_tree(points: torch.Tensor, batch: torch.Tensor | None, order: torch.Tensor, max_copies: int) -> Any:
+def build_tree(points: torch.Tensor, batch: torch.Tensor | None, order: torch.Tensor, max_copies: int) -> Struct:
     kernels, size = tree_kernels(points.dtype), len(points)
     level, count = 0, -(-size // LANES)
-    tree = set_fields(kernels.Tree(), points=points, order=order, leaves=points.new_empty(count, 3, LANES))
+    tree = Struct(kernels.Tree(), points=points, order=order, leaves=points.new_empty(count, 3, LANES))
     box_rows = first_row(size, 1) + -(-count // LANES)  # level 1 comes last
-    set_fields(tree, boxes=points.new_empty(box_rows, 6, LANES))
+    tree.boxes = points.new_empty(box_rows, 6, LANES)
     if batch is not None:
-        set_fields(tree, batched=True, systems=batch[order])
+        tree.set(batched=True, systems=batch[order])
     launch(kernels.fill_leaves, count * LANES, points.device, tree=tree, max_copies=max_copies)
     while level == 0 or count > 1:
         level, count = level + 1, -(-count // LANES)

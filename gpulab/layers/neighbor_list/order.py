@@ -5,6 +5,8 @@ A skin needs it. Checkpointing runs a call again after the candidates have chang
 
 import torch
 
+from gpulab.layers.neighbor_list.write import Outputs
+
 
 def pair_order(keys: torch.Tensor, shifts: torch.Tensor) -> torch.Tensor:
     """The permutation that sorts the pairs. `keys` is `i << 32 | j`."""
@@ -15,7 +17,7 @@ def pair_order(keys: torch.Tensor, shifts: torch.Tensor) -> torch.Tensor:
     return order
 
 
-def sort_pairs(outputs: tuple[torch.Tensor, ...]) -> None:
+def sort_pairs(outputs: Outputs) -> None:
     """In place. Unused slots stay last."""
     vectors, distances, (i, j), shifts, num_pairs = outputs
     used = [values[: int(num_pairs)] for values in (i, j, shifts, vectors, distances)]

@@ -1,29 +1,24 @@
-"""Neighbor list: every pair of atoms closer than a cutoff, across periodic images and batches."""
+"""Neighbor list: every pair of atoms closer than a cutoff, across periodic images and batches.
 
-from typing import Any, NamedTuple
+A call goes through this folder in one direction: `parse`, then `op`, which runs `build`, `count` and `write`, and last
+`derivatives`. A `skin` keeps the pairs of one such search, and filters them at later calls.
+"""
+
+from typing import NamedTuple
 
 import torch
+from gpulab.layers.torch_internals import is_transformed
 
-from gpulab.layers.lattice import Periodicity, parse_cell
-from gpulab.layers.neighbor_derivatives import detached, needs_plain_torch, with_derivatives
-from gpulab.layers.neighbor_op import neighbor_list_op, parse_size
-from gpulab.layers.neighbor_pairs import Call
-from gpulab.layers.neighbor_skin import SearchWithSkin, Skin
-from gpulab.layers.search.checks import (
-    FLOATS,
-    MAX_ROWS,
-    check_batch,
-    check_length,
-    check_tensor,
-    holds_real_values,
-    search_dtype,
-)
-from gpulab.layers.search.devices import on_cuda_path
+from gpulab.layers.neighbor_list.derivatives import detached, with_derivatives
+from gpulab.layers.neighbor_list.op import neighbor_list_op
+from gpulab.layers.neighbor_list.pairs import may_wait
+from gpulab.layers.neighbor_list.parse import Call, Periodicity, parse_call, parse_options
+from gpulab.layers.neighbor_list.skin import SearchWithSkin, Skin
+from gpulab.layers.neighbor_list.write import Outputs
+from gpulab.layers.search.checks import check_length
+from gpulab.layers.torch_internals import holds_real_values
 
 __all__ = ["NeighborList", "NeighborListResult", "neighbor_list"]
-
-
-Options = tuple[float, bool, int | None, bool, int | None, str]  # those of `parse_options`
 
 
 class NeighborListResult(NamedTuple):
@@ -34,37 +29,13 @@ class NeighborListResult(NamedTuple):
     num_pairs: torch.Tensor  # the true count, also with `max_pairs`
 
 
-def parse_options(
-    dtype: torch.dtype, cutoff: Any, half: Any, max_pairs: Any, loop: Any, pad_index: Any, on_overflow: Any
-) -> Options:
-    for name, flag in (("half", half), ("loop", loop)):
-        if not isinstance(flag, bool):
-            raise TypeError(f"{name} must be a bool, got {type(flag).__name__}")
-    if on_overflow not in ("raise", "nan"):
-        raise ValueError(f"on_overflow must be 'raise' or 'nan', got {on_overflow!r}")
-    cutoff = check_length("cutoff", cutoff, dtype, allow_zero=False)
-    return cutoff, half, parse_size("max_pairs", max_pairs, 1), loop, parse_size("pad_index", pad_index, 0), on_overflow
-
-
-def parse_call(positions: Any, cell: Any, pbc: Any, batch: Any, *options: Any) -> Call:
-    check_tensor("positions", positions, FLOATS)
-    if positions.ndim != 2 or positions.shape[1] != 3:
-        raise ValueError(f"positions must have shape (N, 3), N up to {MAX_ROWS:,}, got {tuple(positions.shape)}")
-    if batch is not None:
-        check_batch("batch", batch, positions)
-        batch = batch.long()
-    cell, pbc = parse_cell(positions, cell, pbc, batched=batch is not None)
-    dtype = search_dtype(positions.dtype)
-    return Call(positions.to(dtype), cell, pbc, batch, *parse_options(dtype, *options))
-
-
-def search_afresh(call: Call) -> tuple[torch.Tensor, ...]:
-    if needs_plain_torch(call):  # the op does this too, but not for meta tensors
+def search_afresh(call: Call) -> Outputs:
+    if is_transformed(call.positions, call.cell):  # the op does this too, but not for meta tensors
         return with_derivatives(call, neighbor_list_op(*detached(call)))
     return neighbor_list_op(*call)
 
 
-def as_result(outputs: tuple[torch.Tensor, ...], dtype: torch.dtype) -> NeighborListResult:
+def as_result(outputs: Outputs, dtype: torch.dtype) -> NeighborListResult:
     vectors, distances, edge_index, shifts, num_pairs = outputs
     return NeighborListResult(edge_index, shifts, vectors.to(dtype), distances.to(dtype), num_pairs)
 
@@ -132,13 +103,13 @@ class NeighborList(torch.nn.Module):
     ) -> NeighborListResult:
         options = self.cutoff, self.half_list, self.max_pairs, self.loop, self.pad_index, self.on_overflow
         call = parse_call(positions, cell, pbc, batch, *options)
-        if not self.skin or (self.max_pairs is not None and on_cuda_path(positions.device)):
+        if not self.skin:
             return as_result(search_afresh(call), positions.dtype)
-        if needs_plain_torch(call) or not holds_real_values(*call):
+        if is_transformed(call.positions, call.cell) or not holds_real_values(*call) or not may_wait(call):
             return as_result(search_afresh(call._replace(ordered=True)), positions.dtype)
         return as_result(SearchWithSkin.apply(*call, self), positions.dtype)
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return {**super().__getstate__(), "_candidates": None}
 
     def extra_repr(self) -> str:

@@ -1,27 +1,30 @@
-"""The neighbor list as a torch op: which search runs, and why one fails."""
+"""The neighbor list as a torch op: it builds, counts and writes, or says why it cannot."""
 
 import math
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
+from gpulab.layers.torch_internals import is_transformed
 
-from gpulab.layers.lattice import check_lattices
-from gpulab.layers.neighbor_cells import MAX_SHIFT, count_pairs, list_pairs
-from gpulab.layers.neighbor_derivatives import detached, needs_plain_torch, pair_gradients, save_pairs, with_derivatives
-from gpulab.layers.neighbor_order import sort_pairs
-from gpulab.layers.neighbor_pairs import Call, empty_outputs, filter_every_pair, pair_bytes
+from gpulab.layers.neighbor_list.build import MAX_SHIFT, build_atoms, build_search
+from gpulab.layers.neighbor_list.count import count_pairs, judge_every_pair
+from gpulab.layers.neighbor_list.derivatives import (
+    detached,
+    pair_gradients,
+    save_pairs,
+    with_derivatives,
+)
+from gpulab.layers.neighbor_list.lattice import check_lattices
+from gpulab.layers.neighbor_list.order import sort_pairs
+from gpulab.layers.neighbor_list.pairs import may_wait, pair_bytes
+from gpulab.layers.neighbor_list.parse import Call, parse_size
+from gpulab.layers.neighbor_list.write import Outputs, empty_outputs, write_counted, write_kept
 from gpulab.layers.search.checks import check_count, check_values
 from gpulab.layers.search.launch import OP_NAMESPACE
+from gpulab.layers.search.structs import Struct
 from gpulab.layers.search.tally import mean_count, too_many_pairs
 
 ALL_PAIRS_ATOMS = 100  # up to so many atoms without a cell, every pair gets a thread, and nothing is sorted
-
-
-def parse_size(name: str, value: Any, least: int) -> Any:
-    """A size such as `64 * N` may be symbolic. Comparing it would freeze N, so only the op checks it, when it runs."""
-    if value is None or isinstance(value, torch.SymInt) or (torch.compiler.is_compiling() and type(value) is int):
-        return value
-    return check_count(name, value, least)
 
 
 @torch.library.custom_op(f"{OP_NAMESPACE}::neighbor_list", mutates_args=())
@@ -42,26 +45,35 @@ def neighbor_list_op(
     max_pairs, pad_index = parse_size("max_pairs", max_pairs, 1), parse_size("pad_index", pad_index, 0)
     call = Call(positions, cell, pbc, batch, cutoff, half, max_pairs, loop, pad_index, on_overflow, ordered)
     if len(positions) == 0 or (cell is None and len(positions) <= ALL_PAIRS_ATOMS):
-        outputs = filter_every_pair(call)
+        atoms = build_atoms(call)
+        candidates, keep = judge_every_pair(atoms)
+        outputs = write_kept(call, atoms, candidates, keep)
     else:
-        outputs = list_pairs(call, search := count_pairs(call))
-    if outputs:
-        if ordered:
-            sort_pairs(outputs)
-        return outputs
+        search = build_search(call)
+        count_pairs(search)
+        outputs = write_counted(call, search)
+    if outputs is None:
+        check_values("positions", positions, "batch", batch)  # the only way for a small molecule to fail
+        refuse(call, search)
+    if ordered and may_wait(call):
+        sort_pairs(outputs)
+    return outputs
 
-    check_values("positions", positions, "batch", batch)
+
+def refuse(call: Call, search: Struct) -> NoReturn:
+    """Say why a search of finite positions gave up."""
+    positions, cell, _, batch, cutoff, *_ = call
     if cell is not None:
         if batch is not None and cell.ndim == 3 and (highest := int(batch.max())) >= len(cell):
             raise ValueError(f"batch names system {highest}, but cell and pbc describe only {len(cell)}")
-        check_lattices(search.lattices, search.atoms.cells.tensor, cutoff)
-    if math.isnan(pairs_each := mean_count(search.atoms.tally.tensor)):
+        check_lattices(search.lattices, search.atoms.cells, cutoff)
+    if math.isnan(pairs_each := mean_count(search.atoms.tally)):
         raise ValueError(f"positions must lie within {MAX_SHIFT:,} cells of the origin (fewer on a tilted open axis)")
     raise too_many_pairs("cutoff", cutoff, pairs_each * len(positions), pair_bytes(positions), positions.device)
 
 
 @neighbor_list_op.register_fake
-def neighbor_list_shapes(*arguments: Any) -> tuple[torch.Tensor, ...]:
+def neighbor_list_shapes(*arguments: Any) -> Outputs:
     call = Call(*arguments)
     size = torch.library.get_ctx().new_dynamic_size() if call.max_pairs is None else call.max_pairs
     return *empty_outputs(size, call.positions), call.positions.new_empty((), dtype=torch.int64)
@@ -74,8 +86,9 @@ def serve_forward_mode(library: torch.library.Library) -> None:
     """A custom op drops tangents without a word. A saved model holds only the op, so the op must pass them on."""
     reverse_mode = torch.library.get_kernel(f"{OP_NAMESPACE}::neighbor_list", "AutogradCPU")
 
-    def any_mode(keys: torch.DispatchKeySet, *arguments: Any) -> tuple[torch.Tensor, ...]:
-        if needs_plain_torch(call := Call(*arguments)):
+    def any_mode(keys: torch.DispatchKeySet, *arguments: Any) -> Outputs:
+        call = Call(*arguments)
+        if is_transformed(call.positions, call.cell):
             return with_derivatives(call, reverse_mode.call_boxed(keys, *detached(call)))
         return reverse_mode.call_boxed(keys, *arguments)
 

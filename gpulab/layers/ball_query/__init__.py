@@ -1,20 +1,22 @@
-"""Ball query: the points within a radius of each query."""
+"""Ball query: the points within a radius of each query.
+
+A call goes through this folder in one direction: `parse`, then `op`, which has `build` make a `grid` or a `tree` and
+runs `find_in_grid` or `find_in_tree` on it, and last `derivatives`. A `point_index` keeps what was built.
+"""
 
 import math
-import numbers
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
-from gpulab.layers.ball_ops import INDEX_BYTES, ball_pairs_op, ball_query_op, check_slots, indexed_query_op
-from gpulab.layers.balls import overflow_scale
-from gpulab.layers.clouds import Cloud, parse_cloud
-from gpulab.layers.point_index import PointIndex
-from gpulab.layers.search.checks import check_count, check_length, holds_real_values, search_dtype
+from gpulab.layers.ball_query.derivatives import norms_of, offsets_to, unbounded_norms_of
+from gpulab.layers.ball_query.op import INDEX_BYTES, ball_pairs_op, ball_query_op, check_slots, indexed_query_op
+from gpulab.layers.ball_query.parse import MAX_POINTS, Cloud, check_radius, check_select, parse_cloud, parse_queries
+from gpulab.layers.ball_query.point_index import PointIndex
+from gpulab.layers.search.checks import check_count, search_dtype
+from gpulab.layers.torch_internals import holds_real_values
 
-__all__ = ["BallQuery", "BallQueryResult", "Neighborhoods", "ball_pairs", "ball_query"]
-
-MAX_POINTS = 2**27  # a row's stride in bytes must fit in 32 bits
+__all__ = ["BallQuery", "BallQueryResult", "Neighborhoods", "PointIndex", "ball_pairs", "ball_query"]
 
 
 class BallQueryResult(NamedTuple):
@@ -30,7 +32,9 @@ class Neighborhoods(NamedTuple):
     distances: torch.Tensor  # (Q, max_points), 0 if unused
 
 
-def parse_points(points: Any, batch: Any, lengths: Any) -> tuple[Cloud, torch.Tensor | None]:
+def parse_points(
+    points: torch.Tensor | PointIndex, batch: torch.Tensor | None, lengths: torch.Tensor | None
+) -> tuple[Cloud, torch.Tensor | None]:
     """The cloud, and the handle of its `PointIndex` if it has one."""
     if not isinstance(points, PointIndex):
         return parse_cloud("points", points, batch, lengths, prefix="points_"), None
@@ -40,40 +44,6 @@ def parse_points(points: Any, batch: Any, lengths: Any) -> tuple[Cloud, torch.Te
         raise ValueError("this PointIndex has its own lengths: leave out points_lengths")
     lengths = points._lengths if lengths is None else lengths
     return parse_cloud("points", points._points, points._batch, lengths, prefix="points_"), points._handle
-
-
-def parse_queries(queries: Any, batch: Any, lengths: Any, cloud: Cloud, indexed: bool) -> Cloud:
-    probes, points = parse_cloud("queries", queries, batch, lengths, prefix="queries_"), cloud.coordinates
-    if queries.device != points.device:
-        raise ValueError(f"queries must be on {points.device} like the points, got {queries.device}")
-    if queries.dtype != points.dtype:
-        raise TypeError(f"queries must have the dtype of points, {points.dtype}, got {queries.dtype}")
-    if queries.shape[:-2] != points.shape[:-2] or queries.shape[-1] != points.shape[-1]:
-        expected = ", ".join(map(str, (*points.shape[:-2], "Q", points.shape[-1])))
-        raise ValueError(f"queries must have shape ({expected}) to match points, got {tuple(queries.shape)}")
-    if (cloud.batch is None) != (probes.batch is None):
-        if indexed:
-            raise ValueError("queries_batch must be given if the PointIndex was made with a batch, and only then")
-        given = "points_batch" if probes.batch is None else "queries_batch"
-        raise ValueError(f"points_batch and queries_batch go together, got only {given}")
-    return probes
-
-
-def check_select(select: str) -> str:
-    if select not in ("nearest", "first", "any"):
-        raise ValueError(f"select must be 'nearest', 'first' or 'any', got {select!r}")
-    return select
-
-
-def check_radius(radius: Any, dtype: torch.dtype, may_be_infinite: bool) -> float:
-    if not (isinstance(radius, (float, numbers.Real)) and radius == math.inf):
-        return check_length("radius", radius, dtype)
-    if not may_be_infinite:
-        raise ValueError(
-            "radius=inf puts every point in every ball: give a finite radius, "
-            "or ask ball_query for the nearest points with select='nearest'"
-        )
-    return math.inf
 
 
 def ball_query(
@@ -133,30 +103,6 @@ def ball_pairs(
         )
     radius = check_radius(radius, search_dtype(queries.dtype), may_be_infinite=False)
     return ball_pairs_op(cloud.coordinates, cloud.batch, probes.coordinates, probes.batch, radius, handle)
-
-
-def offsets_to(points: torch.Tensor, queries: torch.Tensor, indices: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
-    """Point minus query in each used slot, and 0 in the others."""
-    # Unused slots are masked below. They read rows in turn: were all on one, a GPU would queue their gradients.
-    padded = torch.nn.functional.pad(points, (0, 0, 0, 1))  # so that there is a row even with no points
-    rows = indices.flatten(-2)
-    rows = rows.where(rows >= 0, torch.arange(rows.shape[-1], device=rows.device) % padded.shape[-2])[..., None]
-    gathered = padded.gather(-2, rows.expand(*rows.shape[:-1], points.shape[-1]))
-    offsets = gathered.view(*indices.shape, points.shape[-1]) - queries[..., None, :]
-    return torch.where(mask[..., None], offsets, 0)
-
-
-def norms_of(offsets: torch.Tensor) -> torch.Tensor:
-    squares = offsets.square().sum(-1)
-    # The root has no derivative at 0: keep zeros away from it, in every order.
-    return torch.where(squares > 0, torch.where(squares > 0, squares, 1).sqrt(), 0)
-
-
-def unbounded_norms_of(offsets: torch.Tensor) -> torch.Tensor:
-    """Also right where a square would overflow, which a finite radius rules out."""
-    overflows = offsets.detach().square().sum(-1).isinf()
-    scales = torch.where(overflows, offsets.new_full((), overflow_scale(offsets.dtype)), 1)
-    return norms_of(offsets * scales[..., None]) / scales
 
 
 class BallQuery(torch.nn.Module):

@@ -1,24 +1,27 @@
 """The ball query as torch ops: which structure is searched, and the one host wait of a list of pairs."""
 
+import functools
 import math
 from typing import Any
 
 import torch
 import warp as wp
 
-from gpulab.layers.ball_cells import cell_kernels, sorted_keys
-from gpulab.layers.ball_nearest import nearest_kernel
-from gpulab.layers.balls import Found, new_balls
-from gpulab.layers.clouds import Cloud, Rows, as_rows, check_rows
-from gpulab.layers.point_index import structures_of
+from gpulab.layers.ball_query.balls import Found, new_balls
+from gpulab.layers.ball_query.build import Rows, Structures, as_rows, check_rows
+from gpulab.layers.ball_query.find_in_grid import grid_searches
+from gpulab.layers.ball_query.find_in_tree import nearest_kernel
+from gpulab.layers.ball_query.grid import keys_of
+from gpulab.layers.ball_query.keeper import structures_of
+from gpulab.layers.ball_query.parse import Cloud
+from gpulab.layers.ball_query.tree import curve_order
 from gpulab.layers.search.checks import MAX_ROWS
-from gpulab.layers.search.cpu import allocate
-from gpulab.layers.search.devices import on_cuda_path
-from gpulab.layers.search.launch import OP_NAMESPACE, launch, set_fields
+from gpulab.layers.search.devices import path_for
+from gpulab.layers.search.launch import OP_NAMESPACE, launch
 from gpulab.layers.search.memory import fits, too_large
+from gpulab.layers.search.pages import allocate
+from gpulab.layers.search.structs import Struct
 from gpulab.layers.search.tally import mean_count, new_tally, pair_budget, read_total, too_many_pairs
-from gpulab.layers.search.tree import curve_order
-from gpulab.layers.structures import Structures
 
 SCANNED_PER_SLOT = 64  # for "first", scanning so many points costs about as much as sorting one into its slot
 INDEX_BYTES = 8
@@ -37,13 +40,13 @@ def check_slots(queries: torch.Tensor, max_points: int, bytes_each: int) -> None
         raise too_large(f"max_points={max_points:,} for {count:,} queries", size, queries.device)
 
 
-def balls_on(grid: Any, probes: Rows, radius: float) -> Any:
-    centers, batch, _ = probes
-    return new_balls(centers, batch, radius, grid.keys.shape[0], lambda: sorted_keys(grid, centers, batch))
+def balls_on(grid: Struct, probes: Rows, radius: float) -> Struct:
+    (centers, batch, _), path = probes, path_for(probes.coordinates.device)
+    return new_balls(centers, batch, radius, len(grid.keys), lambda: path.sort_keys(keys_of(grid, centers, batch)))
 
 
-def kernel_and_grid(structures: Structures, radius: float, max_points: int, select: str) -> tuple[wp.Kernel, Any]:
-    kernels = cell_kernels(structures.rows.coordinates.dtype)
+def kernel_and_grid(structures: Structures, radius: float, max_points: int, select: str) -> tuple[wp.Kernel, Struct]:
+    kernels = grid_searches(structures.rows.coordinates.dtype)
     if select == "any":
         return kernels.any, structures.grid_for(radius)
     if structures.rows.cloud_size <= SCANNED_PER_SLOT * max_points:
@@ -70,24 +73,25 @@ def search_balls(
     structures = structures_of(Cloud(points, points_batch, points_lengths), handle)
     probes = as_rows("queries", Cloud(queries, queries_batch, queries_lengths))
     centers, point_count, device = probes.coordinates, len(structures.rows.coordinates), points.device
-    structures.check_once(may_wait=not on_cuda_path(device))
-    check_rows("queries", probes, may_wait=not on_cuda_path(device))
+    may_wait = not path_for(device).reading_waits
+    structures.check_once(may_wait)
+    check_rows("queries", probes, may_wait)
 
     indices, counts, truncated = empty_results(len(centers), max_points, device)
     if point_count == 0 or len(centers) == 0:
         return indices.fill_(-1), counts.zero_(), truncated.zero_()
+    out = Struct(Found(), indices=wp.from_torch(indices), counts=counts, truncated=truncated)
+    run = functools.partial(launch, threads=len(centers), device=device, searching=True, out=out)
     if select == "nearest":
-        kernel, structure = nearest_kernel(centers.dtype), {"tree": structures.tree_for(max_points)}
+        tree = structures.tree_for(max_points)
         finite_radius = min(radius, math.sqrt(torch.finfo(centers.dtype).max) / 2)  # its square is finite too
         balls = new_balls(centers, probes.batch, finite_radius, point_count, lambda: curve_order(centers))
+        run(nearest_kernel(centers.dtype), tree=tree, balls=balls)
+        if radius == math.inf:
+            run(nearest_kernel(centers.dtype, unbounded=True), tree=tree, balls=balls)
     else:
         kernel, grid = kernel_and_grid(structures, radius, max_points, select)
-        structure, balls = {"grid": grid}, balls_on(grid, probes, radius)
-    out = set_fields(Found(), indices=wp.from_torch(indices), counts=counts, truncated=truncated)
-    launch(kernel, len(centers), device, searching=True, **structure, balls=balls, out=out)
-    if select == "nearest" and radius == math.inf:
-        second_pass = nearest_kernel(centers.dtype, unbounded=True)
-        launch(second_pass, len(centers), device, searching=True, **structure, balls=balls, out=out)
+        run(kernel, grid=grid, balls=balls_on(grid, probes, radius))
     return indices, counts, truncated
 
 
@@ -132,24 +136,25 @@ def ball_pairs_op(
         check_clouds()
         return points.new_empty(2, 0, dtype=torch.int64)
     tally = new_tally(len(queries), pair_budget(2 * INDEX_BYTES, device), device)
-    if on_cuda_path(device):
+    if path_for(device).reading_waits:  # bad values spend the budget, so that one wait reports everything
         for values in (points, points_batch, queries, queries_batch):
             if values is not None:
                 tally[-1:].masked_fill_(~(values.isfinite() if values.is_floating_point() else values >= 0).all(), -1)
     else:
         check_clouds()
-    kernels, grid = cell_kernels(probes.coordinates.dtype), structures.grid_for(radius)
-    search = {"searching": True, "grid": grid, "balls": balls_on(grid, probes, radius), "tally": tally}
-    launch(kernels.count, len(queries), device, **search)
+    kernels, grid = grid_searches(probes.coordinates.dtype), structures.grid_for(radius)
+    balls = balls_on(grid, probes, radius)
+    run = functools.partial(launch, threads=len(queries), device=device, searching=True, grid=grid, balls=balls)
+    run(kernels.count, tally=tally)
     tally[:-1].cumsum_(0)
     if (total := read_total(tally, 2 * INDEX_BYTES)) is None:
         check_clouds()
         raise too_many_pairs("radius", radius, mean_count(tally) * len(queries), 2 * INDEX_BYTES, device)
     pairs = allocate((2, total), torch.int64, device)
-    launch(kernels.list, len(queries), device, **search, queries=pairs[0], points=pairs[1])
+    run(kernels.list, tally=tally, queries=pairs[0], points=pairs[1])
     return pairs
 
 
 @ball_pairs_op.register_fake
-def ball_pairs_shape(points: torch.Tensor, *rest: Any) -> torch.Tensor:
+def ball_pairs_shape(points: torch.Tensor, *rest: object) -> torch.Tensor:
     return points.new_empty(2, torch.library.get_ctx().new_dynamic_size(), dtype=torch.int64)

@@ -1,4 +1,4 @@
-"""The derivatives of the pairs' vectors and distances. Which pairs there are has none.
+"""Differentiate: the derivatives of the pairs' vectors and distances. Which pairs there are has none.
 
 Autograd gets a backward pass that is written by hand, for speed. A custom op cannot serve `torch.func` or forward mode,
 so for those the vectors are tied to the inputs with plain torch, which can be differentiated in any way.
@@ -7,9 +7,9 @@ so for those the vectors are tied to the inputs with plain torch, which can be d
 from typing import Any
 
 import torch
-from torch.autograd import forward_ad
 
-from gpulab.layers.neighbor_pairs import Call
+from gpulab.layers.neighbor_list.parse import Call
+from gpulab.layers.neighbor_list.write import Outputs
 
 
 def without_padding(edge_index: torch.Tensor, num_pairs: torch.Tensor, atoms: int) -> tuple[torch.Tensor, torch.Tensor]:
@@ -25,7 +25,7 @@ def nan_on_overflow(distances: torch.Tensor) -> torch.Tensor:
     return 0 * distances[:1].sum()
 
 
-def save_pairs(ctx: Any, inputs: tuple[Any, ...], output: tuple[torch.Tensor, ...]) -> None:
+def save_pairs(ctx: Any, inputs: tuple[Any, ...], output: Outputs) -> None:
     call = Call(*inputs)
     ctx.atoms, ctx.padded = call.positions.shape[0], call.max_pairs is not None
     ctx.cell_shape = None if call.cell is None else call.cell.shape
@@ -57,23 +57,11 @@ def pair_gradients(ctx: Any, *grads: torch.Tensor | None) -> tuple[torch.Tensor 
     return sum_by_atom(j, pull) - sum_by_atom(i, pull) + overflow, cell_grad, *[None] * (len(ctx.needs_input_grad) - 2)
 
 
-def needs_plain_torch(call: Call) -> bool:
-    """Whether `torch.func` or forward mode follows the positions or the cell. That a transform is active says too
-    little: a checkpoint may run this call again inside one, and must then take the same path as before."""
-    if not torch._C._are_functorch_transforms_active() and forward_ad._current_level < 0:
-        return False
-    if torch.compiler.is_compiling():
-        return True
-    is_wrapped = torch._C._functorch.is_functorch_wrapped_tensor
-    tensors = [tensor for tensor in (call.positions, call.cell) if tensor is not None]
-    return any(is_wrapped(tensor) or forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors)
-
-
 def detached(call: Call) -> Call:
     return call._replace(positions=call.positions.detach(), cell=None if call.cell is None else call.cell.detach())
 
 
-def with_derivatives(call: Call, outputs: tuple[torch.Tensor, ...]) -> tuple[torch.Tensor, ...]:
+def with_derivatives(call: Call, outputs: Outputs) -> Outputs:
     """The outputs for `detached(call)`, tied to `call`. `x - x.detach()` is zero, but has the derivatives of `x`."""
     vectors, distances, edge_index, shifts, num_pairs = outputs
     (i, j), used = without_padding(edge_index, num_pairs, call.positions.shape[0])

@@ -1,17 +1,13 @@
 """What the ball query's kernels read and write, whichever structure they search."""
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 import warp as wp
 
 from gpulab.layers.search.compiling import per_precision
-from gpulab.layers.search.devices import on_cuda_path
-from gpulab.layers.search.launch import set_fields
-from gpulab.layers.search.tree import count_up
-
-CACHED_POINTS = 2**18  # so many points fit in a CPU's cache, with their cells or their tree
+from gpulab.layers.search.devices import path_for
+from gpulab.layers.search.structs import Struct
 
 
 def overflow_scale(dtype: torch.dtype) -> float:
@@ -20,8 +16,8 @@ def overflow_scale(dtype: torch.dtype) -> float:
 
 
 @per_precision
-def balls_struct(dtype: torch.dtype) -> Any:
-    real: Any = wp.dtype_from_torch(dtype)
+def balls_struct(dtype: torch.dtype) -> type:
+    real = wp.dtype_from_torch(dtype)
 
     @wp.struct
     class Balls:
@@ -41,10 +37,10 @@ class Found:
 
 
 def new_balls(
-    queries: torch.Tensor, batch: torch.Tensor | None, radius: float, points: int, sort: Callable[[], Any]
-) -> Any:
+    queries: torch.Tensor, batch: torch.Tensor | None, radius: float, points: int, sort: Callable[[], torch.Tensor]
+) -> Struct:
     """Neighboring threads should read the same points: a CUDA warp then reads each once, and a CPU finds them in
     its cache. There, calling `sort` pays only for more points than the cache can hold."""
-    pays = len(queries) > 32 and (on_cuda_path(queries.device) or points > CACHED_POINTS)
-    order = sort() if pays else count_up(len(queries), queries.device)
-    return set_fields(balls_struct(queries.dtype)(), centers=queries, radius=radius, batch=batch, order=order)
+    path = path_for(queries.device)
+    order = sort() if len(queries) > 32 and points > path.cached_points else path.count_up(len(queries), queries.device)
+    return Struct(balls_struct(queries.dtype)(), centers=queries, radius=radius, batch=batch, order=order)

@@ -1,0 +1,52 @@
+"""How torch tensors reach a kernel, alone or in a struct. Warp gets only their addresses."""
+
+import functools
+from typing import Any
+
+import torch
+import warp as wp
+
+from gpulab.layers.search.compiling import compiling
+
+
+@functools.cache
+@compiling()
+def row_type(dtype: torch.dtype, shape: tuple[int, ...]) -> type:
+    scalar = wp.dtype_from_torch(dtype)
+    if len(shape) == 2:
+        return wp.types.matrix(shape, scalar)
+    return wp.types.vector(shape[0], scalar) if shape else scalar
+
+
+def contiguous(value: object) -> object:
+    return value.contiguous() if isinstance(value, torch.Tensor) else value
+
+
+def for_warp(value: object) -> object:
+    """A tensor, which the caller has made contiguous and keeps alive, becomes an array of its rows: numbers, vectors
+    or matrices. Warp checks that type where it is used. `wp.from_torch` would take longer, in every small call."""
+    if not isinstance(value, torch.Tensor):
+        return value.instance if isinstance(value, Struct) else value
+    dtype = row_type(value.dtype, value.shape[1:])
+    return wp.array(ptr=value.data_ptr(), dtype=dtype, shape=value.shape[0], device=str(value.device))
+
+
+class Struct:
+    """An instance of a `wp.struct` as Python sees it. Its arrays are set and read as tensors, which it keeps alive."""
+
+    def __init__(self, instance: object, **fields: object) -> None:
+        vars(self)["instance"] = instance
+        self.set(**fields)
+
+    def set(self, **fields: object) -> None:
+        for name, value in fields.items():
+            vars(self)[name] = value = contiguous(value)
+            setattr(self.instance, name, for_warp(value))
+
+    def __setattr__(self, name: str, value: object) -> None:
+        self.set(**{name: value})
+
+    def __getattr__(self, name: str) -> Any:
+        """A field that was not set. If it is another struct, that one can be filled in place."""
+        value = getattr(vars(self).get("instance"), name)
+        return vars(self).setdefault(name, Struct(value)) if wp.types.is_struct(value) else value
