@@ -12,14 +12,16 @@ from typing import NamedTuple
 import torch
 import warp as wp
 
-from gpulab.layers.ball_cells import cell_kernels
-from gpulab.layers.ball_nearest import nearest_kernel
-from gpulab.layers.lattice import reduce_cells
+from gpulab.layers.ball_query.find_in_grid import grid_searches
+from gpulab.layers.ball_query.find_in_tree import nearest_kernel
+from gpulab.layers.ball_query.grid import grid_kernels
+from gpulab.layers.ball_query.tree import tree_kernels
 from gpulab.layers.layer_norm.triton_kernels import tile_for, triton_kernels
-from gpulab.layers.neighbor_anchors import anchor_kernels
-from gpulab.layers.neighbor_cells import atom_kernels
-from gpulab.layers.neighbor_pairs import pair_kernels
-from gpulab.layers.search.tree import tree_kernels
+from gpulab.layers.neighbor_list.anchors import anchor_kernels
+from gpulab.layers.neighbor_list.build import build_kernels
+from gpulab.layers.neighbor_list.count import count_kernels
+from gpulab.layers.neighbor_list.lattice import reduce_cells
+from gpulab.layers.neighbor_list.write import write_kernels
 from gpulab.lockstep.patching import replaced
 from gpulab.lockstep.tables import Table
 
@@ -36,7 +38,8 @@ class Resources(NamedTuple):
 
 def warp_kernels(dtype: torch.dtype) -> list[wp.Kernel]:
     """Every kernel of the searches."""
-    groups = (define(dtype) for define in (cell_kernels, tree_kernels, pair_kernels, atom_kernels, anchor_kernels))
+    steps = grid_kernels, grid_searches, tree_kernels, build_kernels, count_kernels, write_kernels, anchor_kernels
+    groups = (define(dtype) for define in steps)
     nearest = nearest_kernel(dtype), nearest_kernel(dtype, unbounded=True)
     members = [reduce_cells, *nearest, *(member for group in groups for member in vars(group).values())]
     return [member for member in members if isinstance(member, wp.Kernel)]

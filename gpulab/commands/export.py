@@ -5,53 +5,12 @@ import io
 import re
 import sys
 import tokenize
-from pathlib import Path
 from typing import NamedTuple
 
 from gpulab import __version__
 from gpulab.bundle import BUNDLE, PACKAGE
 
-SEARCH = (
-    "torch_internals",
-    "search/cpu",
-    "search/compiling",
-    "search/devices",
-    "search/launch",
-    "search/checks",
-    "search/packs",
-    "search/memory",
-    "search/tally",
-    "search/cells",
-)
-BALL_QUERY = (
-    "search/tree",
-    "balls",
-    "ball_cells",
-    "ball_nearest",
-    "clouds",
-    "structures",
-    "point_index",
-    "ball_ops",
-    "ball_query",
-)
-NEIGHBOR_LIST = (
-    "lattice",
-    "neighbor_pairs",
-    "neighbor_cells",
-    "neighbor_order",
-    "neighbor_derivatives",
-    "neighbor_op",
-    "neighbor_anchors",
-    "neighbor_skin",
-    "neighbor_list",
-)
-LAYER_NORM = ("triton_kernels", "engine", "backends", "derivatives", "__init__", "convert")
-LAYERS = {
-    "ball_query": SEARCH + BALL_QUERY,
-    "neighbor_list": SEARCH + NEIGHBOR_LIST,
-    "layer_norm": ("torch_internals", *(f"layer_norm/{name}" for name in LAYER_NORM)),
-}
-USES = {
+LAYERS = {  # and how each is used
     "ball_query": "indices, counts, truncated = ball_query(points, queries, radius=0.1, max_points=32)",
     "neighbor_list": "edge_index, shifts, vectors, distances, num_pairs = neighbor_list(positions, 5.0, cell=cell)",
     "layer_norm": "norm = LayerNorm(128)  # in place of nn.LayerNorm(128)",
@@ -82,6 +41,10 @@ def defined_names(statements: list[ast.stmt]) -> set[str]:
     return names
 
 
+def used_names(node: ast.AST) -> set[str]:
+    return {part.id for part in ast.walk(node) if isinstance(part, ast.Name)}
+
+
 def with_underscores(source: str, names: set[str]) -> str:
     """Hide helpers, so that a notebook's own `launch` or `LANES` cannot break the layer."""
     lines, tokens = source.splitlines(keepends=True), list(tokenize.generate_tokens(io.StringIO(source).readline))
@@ -97,12 +60,14 @@ def with_underscores(source: str, names: set[str]) -> str:
     return "".join(lines)
 
 
-def import_block(statements: list[ast.Import | ast.ImportFrom]) -> str:
+def import_block(sources: list[Source]) -> str:
+    """What the code uses from outside gpulab."""
     imports: dict[tuple[bool, bool, str], set[str]] = {}
-    for statement in statements:
+    used = {name for source in sources for name in used_names(ast.parse(source.code))}
+    for statement in (statement for source in sources for statement in source.imports):
         for alias in statement.names:
             module = getattr(statement, "module", alias.name)
-            if not module.startswith("gpulab"):
+            if not module.startswith("gpulab") and (alias.asname or alias.name.split(".")[0]) in used:
                 key = module.split(".")[0] not in sys.stdlib_module_names, isinstance(statement, ast.ImportFrom), module
                 imports.setdefault(key, set()).add(ast.unparse(alias))
     lines = {False: "", True: ""}
@@ -111,8 +76,9 @@ def import_block(statements: list[ast.Import | ast.ImportFrom]) -> str:
     return "\n".join(lines.values())
 
 
-def read_source(path: Path) -> Source:
-    text = path.read_text(encoding="utf-8")
+def read_source(name: str) -> Source:
+    path = PACKAGE.parent.joinpath(*name.split("."))
+    text = (path / "__init__.py" if path.is_dir() else path.with_suffix(".py")).read_text(encoding="utf-8")
     module, lines = ast.parse(text), text.splitlines(keepends=True)
     imports, public = [], []
     for node in reversed(module.body):
@@ -126,26 +92,53 @@ def read_source(path: Path) -> Source:
     return Source(ast.get_docstring(module) or "", imports, public, defined_names(module.body), "".join(lines).strip())
 
 
+def gather(name: str, sources: dict[str, Source]) -> None:
+    """Add a module to `sources`, after all the modules of gpulab that it imports."""
+    source = read_source(name)
+    for module in (getattr(statement, "module", "") for statement in source.imports):
+        if module.startswith("gpulab") and module not in sources:
+            gather(module, sources)
+    sources[name] = source
+
+
+def only_needed(source: Source, needed: set[str]) -> Source:
+    """Without the definitions that lead to none of these names."""
+    lines = source.code.splitlines(keepends=True)
+    for node in reversed(ast.parse(source.code).body):  # each uses only those above it
+        if defined_names([node]) & needed:
+            needed = needed | used_names(node)
+        else:
+            del lines[node.lineno - 1 : node.end_lineno]
+    return source._replace(code=re.sub(r"\n{4,}", "\n\n\n", "".join(lines)).strip())
+
+
 def as_comment(text: str) -> str:
     return "\n".join(f"# {line}".rstrip() for line in text.strip().splitlines())
 
 
 def opening(layer: str, sources: list[Source], about: str) -> str:
     """What the file is and how it is used, its imports, and the check of Warp's version."""
-    imports = import_block([statement for source in sources for statement in source.imports])
+    imports = import_block(sources)
     uses_warp = "import warp as wp" in imports
     pins = dict(re.findall(r"^(\S+)==(\S+)", (BUNDLE / "constraints.txt").read_text(), re.MULTILINE))
     tested = " and ".join(f"{name} {pins[name]}" for name in ["torch", "warp-lang"][: 1 + uses_warp])
     copyright_line = next(line for line in (BUNDLE / "LICENSE").read_text().splitlines() if "Copyright" in line)
     header = (
         f"{layer} from gpulab {__version__}, tested with {tested}.\n"
-        f"{copyright_line}. MIT License.\n\n    {USES[layer]}\n\n{about}"
+        f"{copyright_line}. MIT License.\n\n    {LAYERS[layer]}\n\n{about}"
     )
     return f"{as_comment(header)}\n\n{imports}{WARP_CHECK * uses_warp}"
 
 
 def export_layer(layer: str) -> str:
-    sources = [read_source(PACKAGE / "layers" / f"{name}.py") for name in LAYERS[layer]]
+    modules: dict[str, Source] = {}
+    gather(f"gpulab.layers.{layer}", modules)
+    for path in sorted((PACKAGE / "layers" / layer).glob("[a-z]*.py")):  # those that build on the public call
+        gather(f"gpulab.layers.{layer}.{path.stem}", modules)
+    # A pasted layer should not break when torch moves a name that only the rest of gpulab needs.
+    internals = modules.pop("gpulab.layers.torch_internals")
+    needed = {name for source in modules.values() for name in used_names(ast.parse(source.code))}
+    sources = [only_needed(internals, needed), *modules.values()]
     public = sorted(name for source in sources for name in source.public)
     contents = f"It defines {', '.join(public)}. Its parts, from the helpers up:\n"
     sections = []
@@ -157,7 +150,7 @@ def export_layer(layer: str) -> str:
 
 
 def export_short(layer: str) -> str:
-    source = read_source(PACKAGE / "short" / f"{layer}.py")
+    source = read_source(f"gpulab.short.{layer}")
     return f"{opening(layer, [source], source.about)}\n{source.code}\n"
 
 

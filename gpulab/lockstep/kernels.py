@@ -1,6 +1,5 @@
 """Run a reader's own Warp kernel on torch tensors, so that a mistake costs one short message."""
 
-import functools
 import math
 import re
 import reprlib
@@ -12,7 +11,7 @@ import torch
 import warp as wp
 
 from gpulab.layers.search.compiling import cache_error
-from gpulab.layers.search.launch import launch_on_cuda
+from gpulab.layers.search.launch import launch_on
 from gpulab.lockstep import warp_internals
 
 ADVICE = {  # for the compiler's messages that do not say what to write
@@ -108,8 +107,4 @@ def launch_on_tensors(
     check_shape(kernel, shape, block_dim)
     if block_dim:  # left to itself, Warp gives the CPU blocks of one thread, and a tile kernel another result
         block_dim = warp_internals.on_the_cpu_too(block_dim, str(device))
-    run = functools.partial(wp.launch, built["twin"], shape, inputs, device=str(device), block_dim=block_dim)
-    if device.type == "cuda":
-        launch_on_cuda(run, device)
-    else:
-        run()
+    launch_on(device, built["twin"], shape, inputs, block_dim=block_dim)

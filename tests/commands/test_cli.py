@@ -94,7 +94,7 @@ def test_a_required_gpu_is_never_skipped(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     with pytest.raises(RuntimeError, match="GPULAB_REQUIRE_GPU"):
         pick_device()
-    command = [sys.executable, "-m", "pytest", "tests/layers/test_ball_query.py::test_side_stream"]
+    command = [sys.executable, "-m", "pytest", "tests/layers/ball_query/test_ball_query.py::test_side_stream"]
     done = subprocess.run(
         command, cwd=ROOT, env=os.environ | {"CUDA_VISIBLE_DEVICES": ""}, capture_output=True, text=True
     )

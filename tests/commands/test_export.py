@@ -70,7 +70,8 @@ def test_a_file_opens_with_its_version_and_use(layer, export, checks):
     header = export(layer).split("\n\n")[0]
     assert header.startswith(f"# {layer} from gpulab {importlib.metadata.version('gpulab')}, tested with torch 2.")
     assert "MIT License" in header and re.search(r"\n#     .* = \w+\(", header)
-    assert export is export_short or f"{len(LAYERS[layer])}. " in header
+    parts = export(layer).count("\n# == Part ")
+    assert export is export_short or (parts > 3 and f" {parts}. " in header)
 
 
 @pytest.mark.parametrize("layer, export", [file[:2] for file in FILES if file[:2] != ("layer_norm", export_layer)])

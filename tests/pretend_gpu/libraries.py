@@ -29,21 +29,28 @@ class WarpStream:
             registered.discard(self.stream)
 
 
-def tensors_behind(value):
+def places_behind(value):
     if isinstance(value, torch.Tensor):
-        yield value
+        yield place_of(value)
     elif isinstance(value, wp.array):
-        yield from tensors_behind(getattr(value, "tensor", getattr(value, "_tensor", None)))
+        yield from places_behind(value._tensor) if hasattr(value, "_tensor") else [getattr(value, "place", None)]
     elif hasattr(value, "_cls"):  # a struct
         for field in value._cls.vars:
-            yield from tensors_behind(getattr(value, field))
+            yield from places_behind(getattr(value, field))
+
+
+def array_from_pointer(array, pointer, dtype, shape, strides, capacity, device, *rest, real=wp.array._init_from_ptr):
+    """An address has no mark, so the array is where its maker says that it is."""
+    real(array, pointer, dtype, shape, strides, capacity, device, *rest)
+    if isinstance(device, str):
+        array.place = GPU if device.startswith("cuda") else HOST
 
 
 def check_launch(kernel, inputs, device, stream):
     on_gpu = str(device).startswith("cuda")
-    for tensor in (tensor for value in inputs for tensor in tensors_behind(value)):
-        if place_of(tensor) == (HOST if on_gpu else GPU):
-            raise RuntimeError(f"{kernel.key} is launched on {device}, but has an array on {place_of(tensor)}")
+    for place in (place for value in inputs for place in places_behind(value)):
+        if place == (HOST if on_gpu else GPU):
+            raise RuntimeError(f"{kernel.key} is launched on {device}, but has an array on {place}")
     if on_gpu and in_lockstep():
         raise ValueError(f"lockstep runs on CPU tensors, got a launch on {device}")
     if on_gpu and (stream is None or stream.stream is not state.stream):
@@ -102,6 +109,7 @@ def install_dgl():
 
 
 def install():
+    wp.array._init_from_ptr = array_from_pointer
     wp.launch, wp.launch_tiled = checked(wp.launch), checked(wp.launch_tiled)
     wp.stream_from_torch, wp.load_module, context.Runtime.get_device = WarpStream, load_module, get_device
     with contextlib.suppress(ModuleNotFoundError):

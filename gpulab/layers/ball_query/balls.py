@@ -1,6 +1,7 @@
 """What the ball query's kernels read and write, whichever structure they search."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 import warp as wp
@@ -17,7 +18,7 @@ def overflow_scale(dtype: torch.dtype) -> float:
 
 @per_precision
 def balls_struct(dtype: torch.dtype) -> type:
-    real = wp.dtype_from_torch(dtype)
+    real: Any = wp.dtype_from_torch(dtype)
 
     @wp.struct
     class Balls:

@@ -1,4 +1,4 @@
-"""Offsets and distances, in plain torch, so that they can be differentiated in any way. The indices have no derivative."""
+"""Offsets and distances, in plain torch, which can be differentiated in any way. The indices have no derivative."""
 
 import torch
 

@@ -1,6 +1,7 @@
 """The kernels that search a grid: for `select="any"`, `select="first"` and `ball_pairs`."""
 
 from types import SimpleNamespace
+from typing import Any
 
 import torch
 import warp as wp
@@ -50,9 +51,10 @@ def pad_row(indices: Integers, count: int) -> None:
 
 @per_precision
 def grid_searches(dtype: torch.dtype) -> SimpleNamespace:
-    real = wp.dtype_from_torch(dtype)
-    vec3 = wp.types.vector(3, real)
-    Grid, Balls = grid_kernels(dtype).Grid, balls_struct(dtype)
+    real: Any = wp.dtype_from_torch(dtype)
+    vec3: Any = wp.types.vector(3, real)
+    Grid: Any = grid_kernels(dtype).Grid
+    Balls: Any = balls_struct(dtype)
 
     @wp.func
     def scan_ball(grid: Grid, balls: Balls, row: int) -> Scan:

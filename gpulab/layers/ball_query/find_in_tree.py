@@ -25,7 +25,7 @@ from gpulab.layers.search.packs import (
 
 INT_MAX = 2**31 - 1  # also the mask that takes the index out of a key
 UNTESTED = 2**LANES  # this bit of `Walk.todo` says that the children have yet to be tested against the ball
-Masks = wp.types.vector(5, int)  # for levels 4 to 8
+Masks: Any = wp.types.vector(5, int)  # for levels 4 to 8
 
 
 @wp.struct
@@ -86,11 +86,11 @@ def gap(x: Any, low: Any, high: Any):
 def nearest_kernel(dtype: torch.dtype, unbounded: bool = False) -> wp.Kernel:
     """The `unbounded` kernel is a second pass for an infinite radius. It searches again where the first pass ran out
     of points, and can also order those whose squared distance overflows, which makes every comparison slower."""
-    real = wp.dtype_from_torch(dtype)
-    vec3 = wp.types.vector(3, real)
-    Squares = wp.types.vector(LANES, real)
-    Tree = tree_kernels(dtype).Tree
-    Balls = balls_struct(dtype)
+    real: Any = wp.dtype_from_torch(dtype)
+    vec3: Any = wp.types.vector(3, real)
+    Squares: Any = wp.types.vector(LANES, real)
+    Tree: Any = tree_kernels(dtype).Tree
+    Balls: Any = balls_struct(dtype)
     Bits, dropped_bits = (wp.int64, 32) if dtype == torch.float64 else (wp.int32, 0)  # of a square, in a key
     shrink = overflow_scale(dtype)
 

@@ -12,7 +12,7 @@ from gpulab.layers.search.launch import launch
 from gpulab.layers.search.packs import LANES, load, store_in_pack
 from gpulab.layers.search.structs import Struct
 
-Integers = wp.array[wp.int64]
+Integers: Any = wp.array[wp.int64]
 
 
 @wp.func
@@ -22,8 +22,8 @@ def system_in(grid: Any, batch: Integers, row: int) -> wp.int64:
 
 @per_precision
 def grid_kernels(dtype: torch.dtype) -> SimpleNamespace:
-    real = wp.dtype_from_torch(dtype)
-    vec3 = wp.types.vector(3, real)
+    real: Any = wp.dtype_from_torch(dtype)
+    vec3: Any = wp.types.vector(3, real)
 
     @wp.struct
     class Grid:

@@ -50,8 +50,8 @@ def first_row(size: int, level: int) -> int:
 
 @per_precision
 def tree_kernels(dtype: torch.dtype) -> SimpleNamespace:
-    real = wp.dtype_from_torch(dtype)
-    vec3 = wp.types.vector(3, real)
+    real: Any = wp.dtype_from_torch(dtype)
+    vec3: Any = wp.types.vector(3, real)
 
     @wp.struct
     class Tree:

@@ -7,7 +7,6 @@ A call goes through this folder in one direction: `parse`, then `op`, which runs
 from typing import NamedTuple
 
 import torch
-from gpulab.layers.torch_internals import is_transformed
 
 from gpulab.layers.neighbor_list.derivatives import detached, with_derivatives
 from gpulab.layers.neighbor_list.op import neighbor_list_op
@@ -16,7 +15,7 @@ from gpulab.layers.neighbor_list.parse import Call, Periodicity, parse_call, par
 from gpulab.layers.neighbor_list.skin import SearchWithSkin, Skin
 from gpulab.layers.neighbor_list.write import Outputs
 from gpulab.layers.search.checks import check_length
-from gpulab.layers.torch_internals import holds_real_values
+from gpulab.layers.torch_internals import holds_real_values, is_transformed
 
 __all__ = ["NeighborList", "NeighborListResult", "neighbor_list"]
 

@@ -6,6 +6,7 @@ stretch. No pair from beyond `cutoff + skin` has come within the cutoff while th
 """
 
 from types import SimpleNamespace
+from typing import Any
 
 import torch
 import warp as wp
@@ -37,10 +38,10 @@ def most_stretch(strain: wp.mat33d) -> wp.float64:
 
 @per_precision
 def anchor_kernels(dtype: torch.dtype) -> SimpleNamespace:
-    real = wp.dtype_from_torch(dtype)
-    vec3 = wp.types.vector(3, real)
-    vec4 = wp.types.vector(4, real)
-    Atoms = atoms_struct(dtype)
+    real: Any = wp.dtype_from_torch(dtype)
+    vec3: Any = wp.types.vector(3, real)
+    vec4: Any = wp.types.vector(4, real)
+    Atoms: Any = atoms_struct(dtype)
 
     @wp.struct
     class Anchors:

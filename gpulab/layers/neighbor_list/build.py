@@ -72,9 +72,9 @@ def wraps_of(search: Any, atom: int) -> wp.vec3d:
 
 @per_precision
 def build_kernels(dtype: torch.dtype) -> SimpleNamespace:
-    real = wp.dtype_from_torch(dtype)
-    vec3 = wp.types.vector(3, real)
-    Atoms = atoms_struct(dtype)
+    real: Any = wp.dtype_from_torch(dtype)
+    vec3: Any = wp.types.vector(3, real)
+    Atoms: Any = atoms_struct(dtype)
 
     @wp.struct
     class Search:

@@ -1,6 +1,7 @@
-"""Count: find each atom's pairs and save where they were, since the result's size must be known before it is written."""
+"""Count: find each atom's pairs and save where they were. The result's size is needed before it can be written."""
 
 from types import SimpleNamespace
+from typing import Any
 
 import torch
 import warp as wp
@@ -26,9 +27,10 @@ from gpulab.layers.search.tally import LONG_ROW, budget_of, charge
 
 @per_precision
 def count_kernels(dtype: torch.dtype) -> SimpleNamespace:
-    real = wp.dtype_from_torch(dtype)
-    vec3 = wp.types.vector(3, real)
-    Atoms, Search = atoms_struct(dtype), build_kernels(dtype).Search
+    real: Any = wp.dtype_from_torch(dtype)
+    vec3: Any = wp.types.vector(3, real)
+    Atoms: Any = atoms_struct(dtype)
+    Search: Any = build_kernels(dtype).Search
     rounding = 1e-6 if dtype == torch.float32 else 1e-10  # many times the real one
 
     @wp.kernel(module="unique", module_options=KERNEL_OPTIONS)

@@ -4,16 +4,10 @@ import math
 from typing import Any, NoReturn
 
 import torch
-from gpulab.layers.torch_internals import is_transformed
 
 from gpulab.layers.neighbor_list.build import MAX_SHIFT, build_atoms, build_search
 from gpulab.layers.neighbor_list.count import count_pairs, judge_every_pair
-from gpulab.layers.neighbor_list.derivatives import (
-    detached,
-    pair_gradients,
-    save_pairs,
-    with_derivatives,
-)
+from gpulab.layers.neighbor_list.derivatives import detached, pair_gradients, save_pairs, with_derivatives
 from gpulab.layers.neighbor_list.lattice import check_lattices
 from gpulab.layers.neighbor_list.order import sort_pairs
 from gpulab.layers.neighbor_list.pairs import may_wait, pair_bytes
@@ -23,6 +17,7 @@ from gpulab.layers.search.checks import check_count, check_values
 from gpulab.layers.search.launch import OP_NAMESPACE
 from gpulab.layers.search.structs import Struct
 from gpulab.layers.search.tally import mean_count, too_many_pairs
+from gpulab.layers.torch_internals import is_transformed
 
 ALL_PAIRS_ATOMS = 100  # up to so many atoms without a cell, every pair gets a thread, and nothing is sorted
 
@@ -40,7 +35,7 @@ def neighbor_list_op(
     pad_index: int | None = None,
     on_overflow: str = "raise",
     ordered: bool = False,
-) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor]:
+) -> Outputs:
     check_count("the number of atoms", len(positions), 0)
     max_pairs, pad_index = parse_size("max_pairs", max_pairs, 1), parse_size("pad_index", pad_index, 0)
     call = Call(positions, cell, pbc, batch, cutoff, half, max_pairs, loop, pad_index, on_overflow, ordered)
@@ -73,7 +68,7 @@ def refuse(call: Call, search: Struct) -> NoReturn:
 
 
 @neighbor_list_op.register_fake
-def neighbor_list_shapes(*arguments: Any) -> Outputs:
+def neighbor_list_shapes(*arguments: Any) -> tuple[torch.Tensor, ...]:
     call = Call(*arguments)
     size = torch.library.get_ctx().new_dynamic_size() if call.max_pairs is None else call.max_pairs
     return *empty_outputs(size, call.positions), call.positions.new_empty((), dtype=torch.int64)
@@ -86,7 +81,7 @@ def serve_forward_mode(library: torch.library.Library) -> None:
     """A custom op drops tangents without a word. A saved model holds only the op, so the op must pass them on."""
     reverse_mode = torch.library.get_kernel(f"{OP_NAMESPACE}::neighbor_list", "AutogradCPU")
 
-    def any_mode(keys: torch.DispatchKeySet, *arguments: Any) -> Outputs:
+    def any_mode(keys: torch.DispatchKeySet, *arguments: Any) -> tuple[torch.Tensor, ...]:
         call = Call(*arguments)
         if is_transformed(call.positions, call.cell):
             return with_derivatives(call, reverse_mode.call_boxed(keys, *detached(call)))

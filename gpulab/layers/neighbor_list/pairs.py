@@ -15,7 +15,7 @@ SHIFTED = wp.int64(2**31)  # a record is two numbers, `a << 32 | b`, plus this b
 
 @per_precision
 def atoms_struct(dtype: torch.dtype) -> type:
-    real = wp.dtype_from_torch(dtype)
+    real: Any = wp.dtype_from_torch(dtype)
 
     @wp.struct
     class Atoms:

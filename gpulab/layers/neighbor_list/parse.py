@@ -17,7 +17,7 @@ from gpulab.layers.search.checks import (
     search_dtype,
 )
 from gpulab.layers.search.devices import is_gpu
-from gpulab.layers.torch_internals import in_func_transform, assert_on_device, holds_real_values
+from gpulab.layers.torch_internals import assert_on_device, holds_real_values, in_func_transform
 
 WORD_BITS = 63  # of an int64, without its sign
 

@@ -38,7 +38,8 @@ BAD_VALUES = (
 )
 MORE_ROOM = "Raise max_pairs, or pass on_overflow='nan' and compare num_pairs with it"
 
-Outputs = tuple[torch.Tensor, ...]  # vectors, distances, edge_index, shifts, num_pairs
+# vectors, distances, edge_index, shifts and num_pairs
+Outputs = tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor]
 
 
 @wp.func
@@ -59,10 +60,12 @@ def write_pair(out: Any, row: int, i: int, j: int, shift: wp.vec3i, vector: Any)
 
 @per_precision
 def write_kernels(dtype: torch.dtype) -> SimpleNamespace:
-    real = wp.dtype_from_torch(dtype)
-    vec3 = wp.types.vector(3, real)
-    Atoms, Search = atoms_struct(dtype), build_kernels(dtype).Search
-    Walk, save_hits = count_kernels(dtype).Walk, count_kernels(dtype).save_hits
+    real: Any = wp.dtype_from_torch(dtype)
+    vec3: Any = wp.types.vector(3, real)
+    Atoms: Any = atoms_struct(dtype)
+    Search: Any = build_kernels(dtype).Search
+    Walk = count_kernels(dtype).Walk
+    save_hits = count_kernels(dtype).save_hits
 
     @wp.struct
     class Pairs:
@@ -123,8 +126,8 @@ def write_kernels(dtype: torch.dtype) -> SimpleNamespace:
     return SimpleNamespace(Pairs=Pairs, list=list_neighbors, write=write_pairs, pad=pad_pairs)
 
 
-def empty_outputs(size: int, positions: torch.Tensor) -> list[torch.Tensor]:
-    real = positions.dtype
+def empty_outputs(size: int | torch.SymInt, positions: torch.Tensor) -> list[torch.Tensor]:
+    real: Any = positions.dtype
     layouts = ((size, 3), real), ((size,), real), ((2, size), torch.int64), ((size, 3), torch.int32)
     return [allocate(shape, dtype, positions.device) for shape, dtype in layouts]
 
@@ -148,11 +151,12 @@ def count_rows(call: Call, tally: torch.Tensor) -> int | None:
 def new_pairs(call: Call, atoms: Struct, rows: int) -> tuple[Outputs, Struct]:
     """The outputs, with their unused rows marked, and their struct."""
     kernels = write_kernels(call.positions.dtype)
-    vectors, distances, (i, j), shifts = outputs = empty_outputs(rows, call.positions)
+    vectors, distances, edge_index, shifts = empty_outputs(rows, call.positions)
+    i, j = edge_index
     out = Struct(kernels.Pairs(), i=i, j=j, shifts=shifts, vectors=vectors, distances=distances)
     pad_index = -1 if call.pad_index is None else call.pad_index
     launch(kernels.pad, call.max_pairs or 0, i.device, atoms=atoms, pad_index=pad_index, out=out)
-    return (*outputs, atoms.tally[-2].clone()), out
+    return (vectors, distances, edge_index, shifts, atoms.tally[-2].clone()), out
 
 
 def write_counted(call: Call, search: Struct) -> Outputs | None:

@@ -118,7 +118,7 @@ def size_cells(cells: Struct, points: torch.Tensor, batched: bool) -> None:
 
 
 def sort_into_cells(cells: Struct, keys: torch.Tensor) -> torch.Tensor:
-    """Fills the table, and returns the keys by bucket and then by row. The low half of a key is the point in its slot."""
+    """Fills the table. Returns the keys by bucket and then by row, so a key's low half is the point in its slot."""
     path = path_for(keys.device)
     keys = path.sort_keys(keys)
     cells.ends = path.bucket_ends(keys, 1 + SECTIONS * (2**cells.section_bits + COLUMN))

@@ -15,7 +15,7 @@ def reuse_freed_pages() -> None:
     torch.empty(2**25 - 2**16, dtype=torch.uint8, device="cpu")
 
 
-def allocate(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+def allocate(shape: tuple[int | torch.SymInt, ...], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
     """`torch.empty`, but a large CPU tensor asks Linux for huge pages, which fill faster."""
     tensor = torch.empty(shape, dtype=dtype, device=device)
     if type(tensor) is torch.Tensor and tensor.is_cpu and tensor.nbytes >= 2**20 and hasattr(mmap, "MADV_HUGEPAGE"):

@@ -47,6 +47,6 @@ def test_far_points(every_build, far):
 
 @pytest.mark.parametrize("rows", [1, 3])
 def test_atoms_with_more_hits_than_there_is_room_to_save(every_build, monkeypatch, rows):
-    monkeypatch.setattr("gpulab.layers.neighbor_cells.MAX_SAVED_ROWS", 400 * rows)
+    monkeypatch.setattr("gpulab.layers.neighbor_list.build.MAX_SAVED_ROWS", 400 * rows)
     points, box = 5 * rand(400, 3, device=every_build), torch.full((3,), 5.0, device=every_build)
     check_neighbors(neighbor_list(points, 1.5, cell=box.diag()).edge_index, points, 1.5, box=box)

@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gpulab import BallQuery, ball_pairs, ball_query
-from gpulab.layers.ball_ops import SCANNED_PER_SLOT, ball_pairs_op, ball_query_op
-from gpulab.layers.balls import CACHED_POINTS
+from gpulab.layers.ball_query.op import SCANNED_PER_SLOT, ball_pairs_op, ball_query_op
+from gpulab.layers.search.devices import CPU_PATH
 from gpulab.workbook import check_ball_pairs, check_ball_query, lockstep, read_points
 from gpulab.workbook.data.geometry import grid_around
 from tests.helpers import CLOUDS, assert_same, cloud, on_side_stream, rand, real_data, replayed
@@ -139,7 +139,7 @@ def test_a_tree_of_seven_levels(device):
 
 
 def test_a_cloud_so_large_that_the_cpu_sorts_its_queries(device):
-    points, queries = rand(CACHED_POINTS + 1, 3).to(device), rand(2000, 3, seed=1).to(device)
+    points, queries = rand(CPU_PATH.cached_points + 1, 3).to(device), rand(2000, 3, seed=1).to(device)
     check_ball_query(ball_query(points, queries, 0.02, 8).indices, points, queries, 0.02)
     check_ball_pairs(ball_pairs(points, queries, 0.02), points, queries, 0.02)
 

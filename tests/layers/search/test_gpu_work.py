@@ -12,8 +12,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from gpulab import BallQuery, NeighborList, PointIndex, ball_pairs, ball_query, neighbor_list
 from gpulab import workbook as wb
 from gpulab.benchmarks.ball_query import CAR, small_car, uniform
-from gpulab.layers.ball_ops import ball_pairs_op, ball_query_op, indexed_query_op
-from gpulab.layers.neighbor_op import neighbor_list_op
+from gpulab.layers.ball_query.op import ball_pairs_op, ball_query_op, indexed_query_op
+from gpulab.layers.neighbor_list.op import neighbor_list_op
 from gpulab.short.ball_query import ball_query as short_ball_query
 from gpulab.short.neighbor_list import neighbor_list as short_neighbor_list
 from tests.helpers import ROOT, rand, real_data

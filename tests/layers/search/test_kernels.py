@@ -15,10 +15,10 @@ import warp as wp
 
 from gpulab import NeighborList, ball_pairs, ball_query, neighbor_list
 from gpulab.benchmarks.resources import warp_kernels
+from gpulab.layers.ball_query.tree import CURVE_BITS, build_tree, curve_order, hilbert_key
 from gpulab.layers.search.compiling import KERNEL_OPTIONS
-from gpulab.layers.search.cpu import run_in_slices
+from gpulab.layers.search.cpu_threads import run_in_slices
 from gpulab.layers.search.launch import launch
-from gpulab.layers.search.tree import CURVE_BITS, build_tree, curve_order, hilbert_key
 from gpulab.workbook import check_ball_query, run_kernel
 from tests.helpers import ROOT, assert_same, rand, run_python
 
@@ -124,7 +124,7 @@ def test_large_results_are_ordinary_tensors(device):
 def test_the_tree_leaves_out_copies_that_can_never_be_among_the_nearest():
     points = torch.cat([rand(100, 3), torch.zeros(900, 3)])
     tree = build_tree(points, None, curve_order(points), max_copies=5)
-    assert tree.leaves.tensor[:, 0].isfinite().sum() == 100 + 5
+    assert tree.leaves[:, 0].isfinite().sum() == 100 + 5
 
 
 @pytest.mark.parametrize("padding", [1e10, torch.inf, torch.nan])
@@ -168,9 +168,9 @@ def test_several_processes_start_on_an_empty_kernel_cache(tmp_path):
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 def test_a_fork_while_another_thread_compiles():
     code = """
-import os, signal, threading, torch, gpulab, gpulab.layers.search.launch as launch
-launch.compile_lock.acquire()
-threading.Timer(0.2, launch.compile_lock.release).start()
+import os, signal, threading, torch, gpulab, gpulab.layers.search.compiling as compiling
+compiling.compile_lock.acquire()
+threading.Timer(0.2, compiling.compile_lock.release).start()
 if os.fork() == 0:
     signal.alarm(100)
     os._exit(gpulab.ball_pairs(torch.eye(3), torch.eye(3), 2).shape[1])

@@ -13,7 +13,7 @@ ATTEMPTS = """
 import torch
 from gpulab import neighbor_list
 from gpulab.lockstep import run_kernel
-from tests.layers.test_kernel_cache import fill
+from tests.layers.search.test_kernel_cache import fill
 
 for attempt in (lambda: neighbor_list(torch.eye(3), 2), lambda: run_kernel(fill, 1, torch.zeros(1))):
     try:

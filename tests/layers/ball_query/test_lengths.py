@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from gpulab import BallQuery, PointIndex, ball_query
 from gpulab.workbook import check_ball_query
 from tests.helpers import rand
-from tests.layers.test_gpu_work import launches_sorts_and_waits
+from tests.layers.search.test_gpu_work import launches_sorts_and_waits
 
 SEARCHES = [("nearest", 0.3), ("nearest", math.inf), ("first", 0.3), ("any", 0.3)]
 

@@ -9,7 +9,7 @@ import torch
 
 from gpulab import BallQuery, PointIndex, ball_pairs, ball_query
 from gpulab import workbook as wb
-from gpulab.layers import structures
+from gpulab.layers.ball_query import build as structures
 from gpulab.workbook import check_ball_pairs, check_ball_query
 from tests.helpers import assert_same, on_side_stream, rand, replayed
 

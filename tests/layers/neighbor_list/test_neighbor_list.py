@@ -10,7 +10,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing._internal.two_tensor import TwoTensor
 
 from gpulab import NeighborList, neighbor_list
-from gpulab.layers.neighbor_op import neighbor_list_op
+from gpulab.layers.neighbor_list.op import neighbor_list_op
 from gpulab.workbook import check_neighbors, check_periodic_neighbors, read_structure
 from tests.helpers import assert_same, on_side_stream, rand, real_data, replayed
 
