@@ -16,9 +16,8 @@ __all__ = [
 ]
 
 try:  # at once, and not on first use: a saved search loads only after these have registered the ops
-    from gpulab.layers.ball_query import BallQuery, ball_pairs, ball_query
+    from gpulab.layers.ball_query import BallQuery, PointIndex, ball_pairs, ball_query
     from gpulab.layers.neighbor_list import NeighborList, neighbor_list
-    from gpulab.layers.point_index import PointIndex
 except ModuleNotFoundError as error:
     if error.name != "warp":
         raise
