@@ -61,7 +61,7 @@ def import_dgl() -> ModuleType:
         with dgl_import_settings():
             return importlib.import_module("dgl")
     except Exception as error:
-        remedy = "On Python 3.11: pip install dgl==1.1.3 packaging (3.12: dgl==2.1.0; 3.13 has no wheel)"
+        remedy = "On Python 3.11: pip install dgl==1.1.3 packaging (3.12: dgl==2.1.0 pandas; 3.13 has no wheel)"
         raise RuntimeError(f"backend='dgl' cannot run: {type(error).__name__}: {error}. {remedy}") from error
 
 
