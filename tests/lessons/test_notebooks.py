@@ -7,7 +7,8 @@ import sys
 import nbformat
 import pytest
 
-from gpulab.workbook.lessons.exercises.exercise import EXERCISES, KernelExercise
+from gpulab.workbook.lessons.exercises.exercise import EXERCISES
+from gpulab.workbook.lessons.exercises.kernel_exercise import KernelExercise
 from tests.helpers import ROOT
 from tests.lessons.answers import FOLDED, LESSONS, assert_solved, run_cell, solution
 

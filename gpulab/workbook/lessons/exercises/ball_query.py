@@ -1,6 +1,5 @@
 """The exercises of lesson 3."""
 
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -8,19 +7,10 @@ import torch
 from scipy.spatial import KDTree
 from scipy.spatial.distance import cdist
 
-from gpulab.lockstep import Counts, run_kernel
-from gpulab.workbook.lessons.exercises.exercise import (
-    BareKernelExercise,
-    Draw,
-    Exercise,
-    Inputs,
-    KernelExercise,
-    Limit,
-    Slips,
-    coalesced_stores,
-    require,
-    unwritten,
-)
+from gpulab.lockstep import Counts
+from gpulab.workbook.lessons.exercises.budgets import Limit, Limits, coalesced_stores
+from gpulab.workbook.lessons.exercises.exercise import Draw, Exercise, Inputs, Slips, require
+from gpulab.workbook.lessons.exercises.kernel_exercise import BareKernelExercise, KernelExercise, output_of, unwritten
 from gpulab.workbook.measure.check_inputs import as_array
 
 
@@ -42,6 +32,8 @@ def counting_slips(points: np.ndarray, queries: np.ndarray, radius: float) -> Sl
 
 class CountInBalls(KernelExercise):
     name = "count_in_balls"
+    expected = staticmethod(count_with_scipy)
+    slips = staticmethod(counting_slips)
 
     def inputs(self, draw: Draw, size: int) -> Inputs:
         reach = 2 if size < 10 else 6  # whole numbers put points exactly on the sphere
@@ -50,12 +42,6 @@ class CountInBalls(KernelExercise):
             "queries": draw.whole(-reach, reach, size // 2 + 1, 3).float(),
             "radius": draw.choice(2.0, 3.0),
         }
-
-    def expected(self, points: np.ndarray, queries: np.ndarray, radius: float) -> np.ndarray:
-        return count_with_scipy(points, queries, radius)
-
-    def slips(self, points: np.ndarray, queries: np.ndarray, radius: float) -> Slips:
-        yield from counting_slips(points, queries, radius)
 
 
 class CountInPipe(BareKernelExercise):
@@ -78,9 +64,8 @@ class CountInPipe(BareKernelExercise):
         }
 
     def call(self, answer: Any, xs: torch.Tensor, points: torch.Tensor, queries: torch.Tensor, radius: float) -> Any:
-        counts = unwritten(len(queries), like=queries, dtype=torch.int32)
-        run_kernel(answer, len(queries), xs, points, queries, radius, counts)
-        return counts
+        counts = unwritten(queries.new_empty(len(queries), dtype=torch.int32))
+        return output_of(answer, len(queries), xs, points, queries, radius, counts)
 
     def expected(self, xs: np.ndarray, points: np.ndarray, queries: np.ndarray, radius: float) -> np.ndarray:
         return count_with_scipy(points, queries, radius)
@@ -93,7 +78,7 @@ class CountInPipe(BareKernelExercise):
         yield "The run ends too soon: it must include x = center[0] + radius.", (inside & (along < radius)).sum(1)
         yield "Every point of the run is counted, without a test of its distance.", (abs(along) <= radius).sum(1)
 
-    def budget(self, work: Counts, queries: torch.Tensor, **others: Any) -> Iterator[Limit]:
+    def budget(self, work: Counts, queries: torch.Tensor, **others: Any) -> Limits:
         advice = "Jump to the start of the run with wp.lower_bound, and stop at its end."
         yield Limit("instructions a query", work.instructions / len(queries), advice, at_most=100)
 
@@ -119,7 +104,7 @@ class NeighborDistances(KernelExercise):
         yield "These are the squares of the distances.", right**2
         yield "Point 0 is taken for padding: use >= 0.", right * (indices > 0)
 
-    def budget(self, work: Counts, indices: torch.Tensor, **others: Any) -> Iterator[Limit]:
+    def budget(self, work: Counts, indices: torch.Tensor, **others: Any) -> Limits:
         advice = "Neighboring lanes should write neighboring slots: launch with the table's shape."
         yield from coalesced_stores(work, indices.numel(), 5, advice)
 

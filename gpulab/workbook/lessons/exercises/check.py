@@ -12,17 +12,10 @@ import torch
 
 from gpulab.layers.torch_internals import custom_op_body
 from gpulab.lockstep import Counts, lockstep, obstacle
-from gpulab.workbook.lessons.exercises.exercise import (
-    EXERCISES,
-    BareKernelExercise,
-    Draw,
-    Exercise,
-    Inputs,
-    KernelExercise,
-    Limit,
-    require,
-)
+from gpulab.workbook.lessons.exercises.budgets import Limit
+from gpulab.workbook.lessons.exercises.exercise import EXERCISES, Draw, Exercise, Inputs, require
 from gpulab.workbook.lessons.exercises.failure import as_numpy, shown_inputs, wrong_result
+from gpulab.workbook.lessons.exercises.kernel_exercise import BareKernelExercise, KernelExercise
 from gpulab.workbook.lessons.exercises.rules import BrokenRule, rules_of
 from gpulab.workbook.measure.machine import pick_device
 from gpulab.workbook.measure.report import format_number, note
@@ -102,8 +95,8 @@ def try_once(exercise: Exercise, answer: Any, inputs: Inputs, in_lockstep: bool,
             raise AssertionError(f"{exercise.name} gives the right values, but as {dtype}, and not as {allowed}.")
     if run is None or not isinstance(exercise, KernelExercise):
         return None
-    launches, most = run.total.launches, exercise.most_launches
-    require(launches <= most, f"{exercise.name} breaks a rule: it launches {launches} kernels, and may launch {most}.")
+    launches = run.total.launches
+    require(launches <= 1, f"{exercise.name} breaks a rule: it launches {launches} kernels, and may launch 1.")
     return run.total
 
 

@@ -1,19 +1,17 @@
 """What an exercise consists of: inputs of growing size, the right answer, the likely slips, and its rules."""
 
-from collections.abc import Iterable, Iterator
-from typing import Any, ClassVar, NamedTuple
+from collections.abc import Iterator
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
 
-from gpulab.lockstep import Counts
 from gpulab.workbook.measure.check_inputs import as_array
 from gpulab.workbook.measure.checks import check_close
 
 Inputs = dict[str, Any]
 Slips = Iterator[tuple[str, Any]]
 EXERCISES: dict[str, "Exercise"] = {}
-UNWRITTEN = -123_456_789  # what a fresh tensor of integers holds during a check; one of floats holds NaN
 
 
 class Draw:
@@ -29,19 +27,14 @@ class Draw:
         """int64, from `low` up to but without `high`. Small whole numbers make a failure easy to follow by hand."""
         return torch.tensor(self.random.integers(low, high, shape), device=self.device)
 
+    def distinct_points(self, side: int, count: int) -> torch.Tensor:
+        """int64, on a cubic grid, and no two in one place."""
+        sites = self.random.choice(side**3, count, replace=False)
+        return torch.tensor(np.stack(np.unravel_index(sites, (side, side, side)), 1), device=self.device)
+
     def normal(self, *shape: int) -> torch.Tensor:
         """float64, with two decimals, so that a failure can show them whole."""
         return torch.tensor(self.random.normal(size=shape).round(2), device=self.device)
-
-
-class Limit(NamedTuple):
-    """One line of a budget, such as `Limit("sectors per load", counted=32, at_most=4, advice="...")`."""
-
-    what: str
-    counted: float
-    advice: str
-    at_most: float = float("inf")
-    at_least: float = 0
 
 
 class Exercise:
@@ -99,45 +92,6 @@ class Exercise:
                 self.compare(mine, theirs)
             except AssertionError as error:
                 raise AssertionError(f"in result {number}, {error}") from None
-
-
-class KernelExercise(Exercise):
-    """The work must be done by a Warp kernel, which runs in lockstep, where a race or an overrun is a message.
-
-    The answer is a function that launches its own kernels. For a bare kernel, subclass `BareKernelExercise`.
-    """
-
-    torch_ops: ClassVar[tuple[str, ...]] = ()  # those that the answer may use besides making tensors, as in "cumsum"
-    most_launches: ClassVar[int] = 1
-
-    def budget(self, work: Counts, *args: Any, **inputs: Any) -> Iterable[Limit]:
-        """Limits on the counted work, which are checked at the largest size."""
-        return ()
-
-
-class BareKernelExercise(KernelExercise):
-    """The answer is the kernel itself. `call` makes its outputs, launches it with `run_kernel`, and returns them."""
-
-    def call(self, answer: Any, *args: Any, **inputs: Any) -> Any:
-        raise NotImplementedError
-
-
-def coalesced_stores(work: Counts, values: int, most_sectors: int, advice: str) -> Iterator[Limit]:
-    """One lane that does all the work has perfect sectors, so the requests are limited too."""
-    sectors = work.store_sectors / max(work.store_requests, 1)
-    yield Limit("sectors per store request", sectors, advice, at_most=most_sectors)
-    yield Limit("store requests for every 32 values", 32 * work.store_requests / values, advice, at_most=2.5)
-
-
-def unwritten(*shape: int, like: torch.Tensor, dtype: torch.dtype | None = None) -> torch.Tensor:
-    """An output in which the checker can tell the places that nobody wrote."""
-    return mark_as_unwritten(like.new_empty(shape, dtype=dtype))
-
-
-def mark_as_unwritten(tensor: torch.Tensor) -> torch.Tensor:
-    if tensor.is_floating_point():
-        return tensor.fill_(torch.nan)
-    return tensor.fill_(UNWRITTEN if tensor.itemsize >= 4 else 1)
 
 
 def require(condition: Any, fault: str) -> None:

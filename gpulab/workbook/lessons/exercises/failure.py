@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from gpulab.workbook.lessons.exercises.exercise import UNWRITTEN, Exercise, Inputs
+from gpulab.workbook.lessons.exercises.exercise import Exercise, Inputs
+from gpulab.workbook.lessons.exercises.kernel_exercise import UNWRITTEN
 from gpulab.workbook.measure.check_inputs import as_array
 
 FLOAT32_TOLERANCE = 1e-6

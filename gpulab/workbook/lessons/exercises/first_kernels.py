@@ -1,6 +1,5 @@
 """The exercises of lesson 1."""
 
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -8,17 +7,10 @@ import torch
 from scipy import ndimage
 from scipy.spatial.distance import cdist
 
-from gpulab.lockstep import Counts, run_kernel
-from gpulab.workbook.lessons.exercises.exercise import (
-    BareKernelExercise,
-    Draw,
-    Inputs,
-    KernelExercise,
-    Limit,
-    Slips,
-    require,
-    unwritten,
-)
+from gpulab.lockstep import Counts
+from gpulab.workbook.lessons.exercises.budgets import Limit, Limits
+from gpulab.workbook.lessons.exercises.exercise import Draw, Inputs, Slips, require
+from gpulab.workbook.lessons.exercises.kernel_exercise import BareKernelExercise, KernelExercise, output_of, unwritten
 from gpulab.workbook.measure.check_inputs import as_array
 
 
@@ -28,11 +20,6 @@ class LennardJones(BareKernelExercise):
     def inputs(self, draw: Draw, size: int) -> Inputs:
         sigma = draw.choice(2.0, 3.0)
         return {"distances": sigma * draw.whole(9, 20, size).float() / 8, "sigma": sigma}
-
-    def call(self, answer: Any, distances: torch.Tensor, sigma: float) -> torch.Tensor:
-        energies = unwritten(len(distances), like=distances)
-        run_kernel(answer, len(distances), distances, sigma, energies)
-        return energies
 
     def expected(self, distances: np.ndarray, sigma: float) -> np.ndarray:
         return 4 * ((sigma / distances) ** 12 - (sigma / distances) ** 6)
@@ -51,11 +38,6 @@ class SmoothSignal(BareKernelExercise):
     def inputs(self, draw: Draw, size: int) -> Inputs:
         return {"signal": draw.whole(1, 10, size).float()}
 
-    def call(self, answer: Any, signal: torch.Tensor) -> torch.Tensor:
-        smoothed = unwritten(len(signal), like=signal)
-        run_kernel(answer, len(signal), signal, smoothed)
-        return smoothed
-
     def expected(self, signal: np.ndarray) -> np.ndarray:
         return ndimage.uniform_filter1d(signal, 3, mode="nearest")
 
@@ -72,18 +54,14 @@ class SmoothSignal(BareKernelExercise):
 class PlateStep(BareKernelExercise):
     name = "plate_step"
     sizes = (1, 2, 3, 4, 9, 37)
+    cross = np.array([[0, 1, 0], [1, 0, 1], [0, 1, 0]])
 
     def inputs(self, draw: Draw, size: int) -> Inputs:
         rows, columns = draw.choice((size, size + 1), (size + 1, size))  # a square would hide swapped axes
         return {"before": draw.whole(1, 10, rows, columns).float()}
 
-    def call(self, answer: Any, before: torch.Tensor) -> torch.Tensor:
-        after = unwritten(*before.shape, like=before)
-        run_kernel(answer, before.shape, before, after)
-        return after
-
     def expected(self, before: np.ndarray) -> np.ndarray:
-        return self.filtered_inside(before, np.array([[0, 1, 0], [1, 0, 1], [0, 1, 0]]) / 4)
+        return self.filtered_inside(before, self.cross / 4)
 
     def filtered_inside(self, before: np.ndarray, weights: np.ndarray) -> np.ndarray:
         after = before.copy()
@@ -98,13 +76,9 @@ class PlateStep(BareKernelExercise):
         super().judge(got, before=before)
 
     def slips(self, before: np.ndarray) -> Slips:
-        cross = np.array([[0, 1, 0], [1, 0, 1], [0, 1, 0]])
-        diagonal = np.array([[1, 0, 1], [0, 0, 0], [1, 0, 1]])
-        yield "The sum of the neighbors is not divided by 4.", self.filtered_inside(before, cross)
-        yield (
-            "These are the diagonal neighbors. Change one index at a time.",
-            self.filtered_inside(before, diagonal / 4),
-        )
+        diagonals = self.filtered_inside(before, np.array([[1, 0, 1], [0, 0, 0], [1, 0, 1]]) / 4)
+        yield "The sum of the neighbors is not divided by 4.", self.filtered_inside(before, self.cross)
+        yield "These are the diagonal neighbors. Change one index at a time.", diagonals
 
 
 class StarAccelerations(BareKernelExercise):
@@ -112,14 +86,10 @@ class StarAccelerations(BareKernelExercise):
     sizes = (1, 2, 3, 5, 33, 70)
 
     def inputs(self, draw: Draw, size: int) -> Inputs:
-        sites = draw.random.choice(6**3, size, replace=False)  # no two stars in one place
-        positions = torch.tensor(np.stack(np.unravel_index(sites, (6, 6, 6)), 1), device=draw.device)
-        return {"positions": positions.float(), "masses": draw.whole(1, 10, size).float()}
+        return {"positions": draw.distinct_points(6, size).float(), "masses": draw.whole(1, 10, size).float()}
 
     def call(self, answer: Any, positions: torch.Tensor, masses: torch.Tensor) -> torch.Tensor:
-        accelerations = unwritten(*positions.shape, like=positions)
-        run_kernel(answer, len(positions), positions, masses, accelerations)
-        return accelerations
+        return output_of(answer, len(positions), positions, masses, unwritten(positions))
 
     def expected(self, positions: np.ndarray, masses: np.ndarray, power: int = 3) -> np.ndarray:
         distances = cdist(positions, positions)
@@ -151,9 +121,8 @@ class ChainForces(BareKernelExercise):
         return {"tensions": draw.whole(1, 10, size).float()}
 
     def call(self, answer: Any, tensions: torch.Tensor) -> torch.Tensor:
-        forces = tensions.new_zeros(len(tensions) + 1)
-        run_kernel(answer, len(forces), tensions, forces)
-        return forces
+        beads = len(tensions) + 1
+        return output_of(answer, beads, tensions, tensions.new_zeros(beads))
 
     def expected(self, tensions: np.ndarray) -> np.ndarray:
         return np.diff(tensions, prepend=0, append=0)
@@ -163,7 +132,7 @@ class ChainForces(BareKernelExercise):
         wrapped = np.diff(tensions, prepend=tensions[-1], append=0)
         yield "Bead 0 has no spring on its left, and tensions[-1] is the last spring.", wrapped
 
-    def budget(self, work: Counts, tensions: torch.Tensor) -> Iterator[Limit]:
+    def budget(self, work: Counts, tensions: torch.Tensor) -> Limits:
         advice = "`+=` and `-=` on an array are atomics. Sum in a variable, and store it once."
         yield Limit("atomics", work.atomics, advice, at_most=0)
 
@@ -177,9 +146,7 @@ class DepositCharge(BareKernelExercise):
         return {"positions": positions, "charges": draw.whole(1, 9, size).float()}
 
     def call(self, answer: Any, positions: torch.Tensor, charges: torch.Tensor) -> torch.Tensor:
-        grid = positions.new_zeros(self.nodes)
-        run_kernel(answer, len(positions), positions, charges, grid)
-        return grid
+        return output_of(answer, len(positions), positions, charges, positions.new_zeros(self.nodes))
 
     def expected(self, positions: np.ndarray, charges: np.ndarray) -> np.ndarray:
         distances = np.abs(np.arange(self.nodes)[:, None] - positions)
@@ -242,7 +209,7 @@ class PhotonSources(KernelExercise):
         yield "It writes the loop's counter, and should write the atom's number.", np.arange(total) - starts
         yield "It writes the atom's count, and should write the atom's number.", np.repeat(counts, counts)
 
-    def budget(self, work: Counts, counts: torch.Tensor, total: int) -> Iterator[Limit]:
+    def budget(self, work: Counts, counts: torch.Tensor, total: int) -> Limits:
         advice = "A GPU hands out an atomic's places in no set order. Take them from the scan."
         yield Limit("atomics", work.atomics, advice, at_most=0)
 
@@ -253,11 +220,6 @@ class ScanStep(BareKernelExercise):
 
     def inputs(self, draw: Draw, size: int) -> Inputs:
         return {"values": draw.whole(1, 10, size).int(), "distance": 2 ** int(draw.whole(0, (size - 1).bit_length()))}
-
-    def call(self, answer: Any, values: torch.Tensor, distance: int) -> torch.Tensor:
-        sums = unwritten(len(values), like=values)
-        run_kernel(answer, len(values), values, distance, sums)
-        return sums
 
     def expected(self, values: np.ndarray, distance: int) -> np.ndarray:
         return values + np.pad(values[:-distance], (distance, 0))

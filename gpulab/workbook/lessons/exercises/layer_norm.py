@@ -1,7 +1,6 @@
 """The exercises of lesson 5."""
 
 import math
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -10,16 +9,9 @@ import scipy.special
 import torch
 
 from gpulab.lockstep import Counts, run_kernel
-from gpulab.workbook.lessons.exercises.exercise import (
-    BareKernelExercise,
-    Draw,
-    Exercise,
-    Inputs,
-    Limit,
-    Slips,
-    require,
-    unwritten,
-)
+from gpulab.workbook.lessons.exercises.budgets import Limit, Limits
+from gpulab.workbook.lessons.exercises.exercise import Draw, Exercise, Inputs, Slips, require
+from gpulab.workbook.lessons.exercises.kernel_exercise import BareKernelExercise, output_of, unwritten
 from gpulab.workbook.measure.check_inputs import as_array
 from gpulab.workbook.measure.checks import check_close
 
@@ -101,9 +93,7 @@ class RmsNormRows(BareKernelExercise):
         return {"x": draw.whole(-2, 6, size, RMS_WIDTH).float(), "eps": draw.choice(0.5, 2.0)}
 
     def call(self, answer: Any, x: torch.Tensor, eps: float) -> torch.Tensor:
-        y = unwritten(*x.shape, like=x)
-        run_kernel(answer, (len(x), 32), x, eps, y, block_dim=32)
-        return y
+        return output_of(answer, (len(x), 32), x, eps, unwritten(x), block_dim=32)
 
     def expected(self, x: np.ndarray, eps: float) -> np.ndarray:
         return torch.nn.functional.rms_norm(torch.tensor(x), [RMS_WIDTH], eps=eps).numpy()
@@ -121,7 +111,7 @@ class RmsNormRows(BareKernelExercise):
         yield "eps belongs inside the square root.", x / (np.sqrt(mean_square) + eps)
         yield "The square root is missing.", x / (mean_square + eps)
 
-    def budget(self, work: Counts, x: torch.Tensor, eps: float) -> Iterator[Limit]:
+    def budget(self, work: Counts, x: torch.Tensor, eps: float) -> Limits:
         least = RMS_WIDTH * x.itemsize // 32
         advice = "Read each row once, with wp.tile_load, and use that tile for both the sum and the result."
         yield Limit("sectors loaded per row", work.load_sectors / len(x), advice, at_most=least)
@@ -138,7 +128,7 @@ class DirectionsBackward(BareKernelExercise):
         return {"dy": draw.normal(size, 3).float(), "x": x.float(), "gain": draw.whole(2, 5, 1).float()}
 
     def call(self, answer: Any, dy: torch.Tensor, x: torch.Tensor, gain: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        dx, dgain = unwritten(*x.shape, like=x), torch.zeros_like(gain)
+        dx, dgain = unwritten(x), torch.zeros_like(gain)
         run_kernel(answer, len(x), dy, x, gain, dx, dgain)
         return dx, dgain
 

@@ -1,14 +1,15 @@
 """The exercises of lesson 6."""
 
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import scipy.sparse
 import torch
 
-from gpulab.lockstep import Counts, run_kernel
-from gpulab.workbook.lessons.exercises.exercise import BareKernelExercise, Draw, Exercise, Inputs, Limit, Slips, require
+from gpulab.lockstep import Counts
+from gpulab.workbook.lessons.exercises.budgets import Limit, Limits
+from gpulab.workbook.lessons.exercises.exercise import Draw, Exercise, Inputs, Slips, require
+from gpulab.workbook.lessons.exercises.kernel_exercise import BareKernelExercise, output_of
 
 LEFTOVER = 1000.0  # what an output that is not cleared holds
 
@@ -38,13 +39,11 @@ class SumByDestination(Exercise):
     name = "sum_by_destination"
     sizes = (0, 1, 2, 3, 5, 200)
     forbids_loops_and_waits = True
+    expected = staticmethod(summed)
 
     def inputs(self, draw: Draw, size: int) -> Inputs:
         nodes = size // 3 + 2
         return {"e": draw.normal(size, width_for(size)), "destination": draw.whole(0, nodes - 1, size), "nodes": nodes}
-
-    def expected(self, e: np.ndarray, destination: np.ndarray, nodes: int) -> np.ndarray:
-        return summed(e, destination, nodes)
 
     def slips(self, e: np.ndarray, destination: np.ndarray, nodes: int) -> Slips:
         slip = "Of two edges with one destination, only the last counts. `out[destination] += e` does that too."
@@ -54,6 +53,7 @@ class SumByDestination(Exercise):
 class ScatterEdges(BareKernelExercise):
     name = "scatter_edges"
     sizes = (1, 2, 3, 7, 101)
+    expected = staticmethod(summed)
 
     def inputs(self, draw: Draw, size: int) -> Inputs:
         nodes = size // 3 + 2
@@ -61,12 +61,7 @@ class ScatterEdges(BareKernelExercise):
         return {"e": e, "destination": draw.whole(0, nodes, size), "nodes": nodes}
 
     def call(self, answer: Any, e: torch.Tensor, destination: torch.Tensor, nodes: int) -> torch.Tensor:
-        total = e.new_zeros(nodes, e.shape[1])
-        run_kernel(answer, e.shape, e, destination, total)
-        return total
-
-    def expected(self, e: np.ndarray, destination: np.ndarray, nodes: int) -> np.ndarray:
-        return summed(e, destination, nodes)
+        return output_of(answer, e.shape, e, destination, e.new_zeros(nodes, e.shape[1]))
 
     def slips(self, e: np.ndarray, destination: np.ndarray, nodes: int) -> Slips:
         if len(e) <= nodes:
@@ -75,7 +70,7 @@ class ScatterEdges(BareKernelExercise):
         repeated = e.shape[1] * summed(e, destination, nodes)
         yield "Each thread adds a whole row, so a value is added once for each column.", repeated
 
-    def budget(self, work: Counts, e: torch.Tensor, destination: torch.Tensor, nodes: int) -> Iterator[Limit]:
+    def budget(self, work: Counts, e: torch.Tensor, destination: torch.Tensor, nodes: int) -> Limits:
         yield Limit("atomics per value", work.atomics / e.numel(), "Each thread needs to add only once.", at_most=1)
         yield coalesced(work, e)
 
@@ -92,8 +87,7 @@ class SumSortedEdges(BareKernelExercise):
 
     def call(self, answer: Any, e: torch.Tensor, starts: torch.Tensor) -> torch.Tensor:
         total = e.new_full((len(starts) - 1, e.shape[1]), LEFTOVER)
-        run_kernel(answer, total.shape, e, starts, total)
-        return total
+        return output_of(answer, total.shape, e, starts, total)
 
     def expected(self, e: np.ndarray, starts: np.ndarray) -> np.ndarray:
         return scipy.sparse.csr_array((np.ones(len(e)), np.arange(len(e)), starts), (len(starts) - 1, len(e))) @ e
@@ -106,7 +100,7 @@ class SumSortedEdges(BareKernelExercise):
         yield "Only the last edge of each node counts. Add each edge to the running sum.", last
         yield "It leaves out the last edge of each node. `range` already stops before its end.", total - last
 
-    def budget(self, work: Counts, e: torch.Tensor, starts: torch.Tensor) -> Iterator[Limit]:
+    def budget(self, work: Counts, e: torch.Tensor, starts: torch.Tensor) -> Limits:
         advice = "Keep the running sum in a variable, and store it after the loop."
         yield Limit("atomics", work.atomics, f"Warp compiles `+=` on an array to an atomic. {advice}", at_most=0)
         warps = (len(starts) - 1) * e.shape[1] / 32

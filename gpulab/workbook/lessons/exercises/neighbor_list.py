@@ -1,25 +1,15 @@
 """The exercises of lesson 4."""
 
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import torch
 from scipy.spatial.distance import cdist
 
-from gpulab.lockstep import Counts, run_kernel
-from gpulab.workbook.lessons.exercises.exercise import (
-    BareKernelExercise,
-    Draw,
-    Exercise,
-    Inputs,
-    KernelExercise,
-    Limit,
-    Slips,
-    coalesced_stores,
-    require,
-    unwritten,
-)
+from gpulab.lockstep import Counts
+from gpulab.workbook.lessons.exercises.budgets import Limit, Limits, coalesced_stores
+from gpulab.workbook.lessons.exercises.exercise import Draw, Exercise, Inputs, Slips, require
+from gpulab.workbook.lessons.exercises.kernel_exercise import BareKernelExercise, KernelExercise, output_of, unwritten
 from gpulab.workbook.measure.check_inputs import as_array
 
 
@@ -100,8 +90,7 @@ class AppendHalfList(BareKernelExercise):
 
     def call(self, answer: Any, positions: torch.Tensor, cutoff: float, capacity: int) -> tuple[int, torch.Tensor]:
         total = positions.new_zeros(1, dtype=torch.int32)
-        pairs = unwritten(capacity, 2, like=total)
-        run_kernel(answer, len(positions), positions, cutoff, total, pairs)
+        pairs = output_of(answer, len(positions), positions, cutoff, total, unwritten(total.new_empty(capacity, 2)))
         rows = sorted(pairs[: int(total)].tolist())
         return int(total), total.new_tensor(rows).view(-1, 2)
 
@@ -125,7 +114,7 @@ class AppendHalfList(BareKernelExercise):
         yield "It keeps j < i, and not i < j.", total_and_pairs(np.tril(close, -1))
         yield "A pair exactly at the cutoff does not count.", total_and_pairs(np.triu(distances <= cutoff, 1))
 
-    def budget(self, work: Counts, positions: torch.Tensor, cutoff: float, capacity: int) -> Iterator[Limit]:
+    def budget(self, work: Counts, positions: torch.Tensor, cutoff: float, capacity: int) -> Limits:
         advice = "Count the atom's pairs first, and reserve all their slots with one atomic."
         yield Limit("atomics per atom", work.atomics / len(positions), advice, at_most=1)
 
@@ -151,7 +140,7 @@ class PairOwners(KernelExercise):
         yield "Slot `ends[i]` is no longer atom i's: look for the first end that is above the slot.", too_early
         yield "It returns the atom before the owner.", self.expected(ends, total) - 1
 
-    def budget(self, work: Counts, ends: torch.Tensor, total: int) -> Iterator[Limit]:
+    def budget(self, work: Counts, ends: torch.Tensor, total: int) -> Limits:
         advice = "With a thread for each atom, the lanes of a warp write far apart. Give each slot a thread."
         yield from coalesced_stores(work, total, 4, advice)
 
@@ -161,18 +150,14 @@ class SoftSphereForces(BareKernelExercise):
     sizes = (2, 3, 5, 30)
 
     def inputs(self, draw: Draw, size: int) -> Inputs:
-        sites = draw.random.choice(4**3, size, replace=False)  # no two atoms share a place
-        positions = np.transpose(np.unravel_index(sites, (4, 4, 4)))
         return {
-            "positions": torch.tensor(positions, dtype=torch.float32, device=draw.device).contiguous(),
+            "positions": draw.distinct_points(4, size).float(),
             "pairs": torch.combinations(torch.arange(size, dtype=torch.int32, device=draw.device)),
             "cutoff": 6.0 if size == 2 else draw.choice(2.5, 4.0),
         }
 
     def call(self, answer: Any, positions: torch.Tensor, pairs: torch.Tensor, cutoff: float) -> torch.Tensor:
-        forces = torch.zeros_like(positions)
-        run_kernel(answer, len(pairs), positions, pairs, cutoff, forces)
-        return forces
+        return output_of(answer, len(pairs), positions, pairs, cutoff, torch.zeros_like(positions))
 
     def expected(self, positions: np.ndarray, pairs: np.ndarray, cutoff: float) -> np.ndarray:
         x = torch.tensor(positions, requires_grad=True)

@@ -9,7 +9,8 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from gpulab.layers.torch_internals import TorchDispatchMode
-from gpulab.workbook.lessons.exercises.exercise import Exercise, KernelExercise, mark_as_unwritten
+from gpulab.workbook.lessons.exercises.exercise import Exercise
+from gpulab.workbook.lessons.exercises.kernel_exercise import KernelExercise, mark_as_unwritten
 
 MOST_OPS = 60  # many more than an answer without a loop needs, and far fewer than a loop over the largest input
 EMPTY = {"empty", "empty_like", "new_empty", "empty_strided"}

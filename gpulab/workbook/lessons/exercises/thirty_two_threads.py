@@ -1,6 +1,5 @@
 """The exercises of lesson 2. Each has a budget that the obvious kernel misses."""
 
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -8,24 +7,9 @@ import scipy.ndimage
 import torch
 
 from gpulab.lockstep import Counts, run_kernel
-from gpulab.workbook.lessons.exercises.exercise import (
-    BareKernelExercise,
-    Draw,
-    Inputs,
-    KernelExercise,
-    Limit,
-    Slips,
-    unwritten,
-)
-
-
-def coalesced_loads(work: Counts, advice: str) -> Limit:
-    return Limit("sectors per load request", work.load_sectors / max(work.load_requests, 1), advice, at_most=4)
-
-
-def requests_for(values: int, work: Counts, at_most: int, advice: str) -> Limit:
-    """One lane that does all the work has perfect sectors, and this limit is what it misses."""
-    return Limit("load requests for every 32 values", work.load_requests / (values / 32), advice, at_most=at_most)
+from gpulab.workbook.lessons.exercises.budgets import Limit, Limits, coalesced_loads, requests_for
+from gpulab.workbook.lessons.exercises.exercise import Draw, Inputs, Slips
+from gpulab.workbook.lessons.exercises.kernel_exercise import BareKernelExercise, KernelExercise, output_of, unwritten
 
 
 class Drift(BareKernelExercise):
@@ -37,9 +21,7 @@ class Drift(BareKernelExercise):
         return {"x": draw.normal(size).float(), "v": draw.whole(1, 9, size).float(), "dt": draw.choice(0.25, 0.5)}
 
     def call(self, answer: Any, x: torch.Tensor, v: torch.Tensor, dt: float) -> torch.Tensor:
-        moved = unwritten(len(x), like=x)
-        run_kernel(answer, self.threads, x, v, dt, self.threads, moved)
-        return moved
+        return output_of(answer, self.threads, x, v, dt, self.threads, unwritten(x))
 
     def expected(self, x: np.ndarray, v: np.ndarray, dt: float) -> np.ndarray:
         return x + dt * v
@@ -55,7 +37,7 @@ class Drift(BareKernelExercise):
     def slips(self, x: np.ndarray, v: np.ndarray, dt: float) -> Slips:
         yield "The velocity is not multiplied by dt.", x + v
 
-    def budget(self, work: Counts, x: torch.Tensor, **others: Any) -> Iterator[Limit]:
+    def budget(self, work: Counts, x: torch.Tensor, **others: Any) -> Limits:
         yield coalesced_loads(
             work,
             "If each thread takes a stretch of its own, the lanes are a whole stretch apart. "
@@ -85,7 +67,7 @@ class RelaxRed(KernelExercise):
         yield "It updates every cell. The black ones must keep their values.", self.relaxed(u, np.full(u.shape, True))
         yield "It updates the even columns. In an odd row the red cells are odd.", self.relaxed(u, columns % 2 == 0)
 
-    def budget(self, work: Counts, u: torch.Tensor) -> Iterator[Limit]:
+    def budget(self, work: Counts, u: torch.Tensor) -> Limits:
         advice = "Launch a thread for each red cell only, and work out its column from its row."
         yield Limit("active lanes, in percent", 100 * work.active_lanes, f"Lanes sit idle. {advice}", at_least=95)
         requests = work.load_requests / (u.numel() / 2 / 32)
@@ -102,9 +84,8 @@ class Dipole(BareKernelExercise):
         return {"charges": draw.choice(-1, 1) * draw.whole(1, 4, size).float(), "x": draw.whole(1, 9, size).float()}
 
     def call(self, answer: Any, charges: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
-        total = x.new_zeros(1)
-        run_kernel(answer, (self.blocks, self.block_dim), charges, x, self.blocks, total, block_dim=self.block_dim)
-        return total[0]
+        threads = self.blocks, self.block_dim
+        return output_of(answer, threads, charges, x, self.blocks, x.new_zeros(1), block_dim=self.block_dim)[0]
 
     def expected(self, charges: np.ndarray, x: np.ndarray) -> float:
         return charges @ x
@@ -115,7 +96,7 @@ class Dipole(BareKernelExercise):
         yield "Every block adds up all the particles. Start each at its own place.", self.blocks * terms.sum()
         yield f"Only the first {threads} particles are counted. Each thread needs a loop.", terms[:threads].sum()
 
-    def budget(self, work: Counts, x: torch.Tensor, **others: Any) -> Iterator[Limit]:
+    def budget(self, work: Counts, x: torch.Tensor, **others: Any) -> Limits:
         yield Limit(
             "atomics",
             work.atomics,
@@ -139,9 +120,7 @@ class RescaleRows(BareKernelExercise):
         return {"spectra": values.float()}
 
     def call(self, answer: Any, spectra: torch.Tensor) -> torch.Tensor:
-        out = unwritten(*spectra.shape, like=spectra)
-        run_kernel(answer, (len(spectra), 32), spectra, out, block_dim=32)
-        return out
+        return output_of(answer, (len(spectra), 32), spectra, unwritten(spectra), block_dim=32)
 
     def expected(self, spectra: np.ndarray) -> np.ndarray:
         return (spectra - spectra.min(1, keepdims=True)) / np.ptp(spectra, axis=1, keepdims=True)
@@ -156,7 +135,7 @@ class RescaleRows(BareKernelExercise):
             )
         yield "It divides by the maximum, and should divide by the maximum less the minimum.", (spectra - low) / high
 
-    def budget(self, work: Counts, spectra: torch.Tensor) -> Iterator[Limit]:
+    def budget(self, work: Counts, spectra: torch.Tensor) -> Limits:
         yield requests_for(
             spectra.numel(),
             work,
@@ -197,7 +176,7 @@ class Oscillate(BareKernelExercise):
         )
         yield "The position moves with the old velocity. Use the new one.", self.after([[1, dt], [-dt, 1]], steps, x, v)
 
-    def budget(self, work: Counts, x: torch.Tensor, **others: Any) -> Iterator[Limit]:
+    def budget(self, work: Counts, x: torch.Tensor, **others: Any) -> Limits:
         advice = "Read x[i] and v[i] into variables before the loop, and write them back after it."
         yield Limit("atomics", work.atomics, f"`x[i] += ...` is an atomic on global memory. {advice}", at_most=0)
         bytes_moved = 32 * (work.load_sectors + work.store_sectors)

@@ -1,6 +1,5 @@
 """The exercises of lesson 9: the electric potential's kernels, and its custom op."""
 
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -8,8 +7,10 @@ import torch
 from scipy.spatial.distance import cdist
 
 from gpulab.lockstep import Counts
+from gpulab.workbook.lessons.exercises.budgets import Limit, Limits
 from gpulab.workbook.lessons.exercises.custom_ops import check_op
-from gpulab.workbook.lessons.exercises.exercise import Draw, Exercise, Inputs, KernelExercise, Limit, Slips
+from gpulab.workbook.lessons.exercises.exercise import Draw, Exercise, Inputs, Slips
+from gpulab.workbook.lessons.exercises.kernel_exercise import KernelExercise
 
 Array = np.ndarray
 SIZES = (1, 2, 3, 5, 96)
@@ -41,7 +42,7 @@ class SumOverPairs(KernelExercise):
     sizes, tolerance = SIZES, TOLERANCE
     cause_of_nan = "or a division by the plain distance, which is zero for a probe on an atom. Divide only by s"
 
-    def budget(self, work: Counts, **inputs: Any) -> Iterator[Limit]:
+    def budget(self, work: Counts, **inputs: Any) -> Limits:
         own_sum = "Give each result one thread, which sums in a variable and stores once."
         yield Limit("atomics", work.atomics, f"{own_sum} `a[i] += x` is an atomic.", at_most=0)
         yield Limit("store requests", work.store_requests, own_sum, at_most=12)
@@ -50,12 +51,8 @@ class SumOverPairs(KernelExercise):
 
 class PotentialForward(SumOverPairs):
     name = "potential_forward"
-
-    def inputs(self, draw: Draw, size: int) -> Inputs:
-        return charges_and_probes(draw, size)
-
-    def expected(self, **inputs: Any) -> Array:
-        return potential_by_scipy(**inputs)
+    inputs = staticmethod(charges_and_probes)
+    expected = staticmethod(potential_by_scipy)
 
     def slips(self, probes: Array, atoms: Array, charges: Array, softening: float) -> Slips:
         distances = cdist(probes, atoms)
@@ -119,12 +116,8 @@ class AtomGradients(Gradient):
 class Potential(Exercise):
     name = "potential"
     sizes, tolerance = SIZES[:-1], TOLERANCE
-
-    def inputs(self, draw: Draw, size: int) -> Inputs:
-        return charges_and_probes(draw, size)
-
-    def expected(self, **inputs: Any) -> Array:
-        return potential_by_scipy(**inputs)
+    inputs = staticmethod(charges_and_probes)
+    expected = staticmethod(potential_by_scipy)
 
     def examine(self, answer: Any, **inputs: Any) -> str:
         softening = inputs.pop("softening")
