@@ -57,7 +57,7 @@ lock: $(TOOLS)/lock/installed
 
 # Rewrite the tables of docs/benchmarks.md from data/results.
 tables: $(VENV)/installed
-	$(BIN)/python -m gpulab.benchmarks.tables
+	$(BIN)/python -m tools.benchmark_tables
 
 # Run lessons again and store their outputs: make notebooks LESSONS=notebooks/03_ball_query.ipynb
 LESSONS ?= notebooks/*.ipynb

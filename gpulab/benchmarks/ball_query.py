@@ -112,9 +112,12 @@ def with_physicsnemo(points: torch.Tensor, queries: torch.Tensor, radius: float,
 
 
 def workloads(device: torch.device, full: bool) -> Iterator[Workload]:
+    def on_device(problem: Problem) -> Problem:
+        return problem[0].to(device), problem[1].to(device), *problem[2:]
+
     def nearest(make: Callable[[], Problem], **others: Callable[..., object]) -> Contenders:
-        points, queries, radius, cap = problem = make()
-        args = points.to(device), queries.to(device), radius, cap
+        problem = make()
+        args = on_device(problem)
         return {
             "scipy": with_scipy(problem),
             "scipy, tuned": with_scipy(problem, **TUNED),
@@ -124,13 +127,11 @@ def workloads(device: torch.device, full: bool) -> Iterator[Workload]:
         }
 
     def first_found(make: Callable[[], Problem]) -> Contenders:
-        points, queries, radius, cap = make()
-        args = points.to(device), queries.to(device), radius, cap
+        args = on_device(make())
         return {"PhysicsNeMo": with_physicsnemo(*args), "gpulab": partial(ball_query, *args, select="any")}
 
     def lowest_indices() -> Contenders:
-        points, queries, radius, cap = pointnet_level(16, 1024, 512, 0.2, 32)
-        args = points.to(device), queries.to(device), radius, cap
+        args = on_device(pointnet_level(16, 1024, 512, 0.2, 32))
         return {"torch": partial(first_by_sorting, *args), "gpulab": partial(ball_query, *args, select="first")}
 
     def car_in_its_grid() -> Contenders:
@@ -157,12 +158,8 @@ def workloads(device: torch.device, full: bool) -> Iterator[Workload]:
         }
 
     def ten_times(select: str) -> Contenders:
-        contenders = {}
-        for size in (200_000, 2_000_000):
-            points, queries, radius, cap = uniform(size)
-            args = points.to(device), queries.to(device), radius, cap
-            contenders[f"{size:,} points"] = partial(ball_query, *args, select=select)
-        return contenders
+        sizes = 200_000, 2_000_000
+        return {f"{size:,} points": partial(ball_query, *on_device(uniform(size)), select=select) for size in sizes}
 
     body = body_name()
     problems: dict[str, tuple[int, Callable[[], Problem]]] = {

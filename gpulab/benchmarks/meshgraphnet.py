@@ -82,11 +82,8 @@ def workloads(device: torch.device, full: bool) -> Iterator[Workload]:
         return training_steps(cylinder_flow(cylinder_mesh(nodes)).to(device), BARS, on_gpu)
 
     def low_memory() -> Contenders:
-        return {
-            "fused, low_memory": training_step(
-                cylinder_flow(cylinder_mesh(200_400)).to(device), "fused", low_memory=True
-            )
-        }
+        flow = cylinder_flow(cylinder_mesh(200_400)).to(device)
+        return {"fused, low_memory": training_step(flow, "fused", low_memory=True)}
 
     smallest = min(10_000, sizes_for(device).fig_10_nodes[0])  # so that a small GPU has one that fits
     for nodes in (smallest, 50_000, 100_000, 200_000) if on_gpu else (2_500, 10_000):

@@ -31,10 +31,8 @@ def with_vesin(
 ) -> Callable[[], object]:
     """vesin has no batches, so it takes the systems in a loop. Without `copy`, its results last until its next call."""
     search = importlib.import_module("vesin").NeighborList(cutoff=CUTOFF, full_list=True, skin=skin)
-    box, arrays = (
-        np.zeros((3, 3)) if cell is None else cell.double().numpy(),
-        [frame.double().numpy() for frame in frames],
-    )
+    box = np.zeros((3, 3)) if cell is None else cell.double().numpy()
+    arrays = [frame.double().numpy() for frame in frames]
 
     def run() -> None:
         for points in arrays:

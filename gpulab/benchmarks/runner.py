@@ -2,7 +2,7 @@
 
 import datetime
 import importlib.util
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -44,7 +44,7 @@ def measure(workload: Workload, device: torch.device, repeats: int | None) -> li
 
 
 def run_benchmarks(
-    names: Iterable[str],
+    names: Sequence[str],
     device: torch.device,
     output: Path,
     *,
@@ -53,7 +53,6 @@ def run_benchmarks(
     repeats: int | None = None,
     counted: bool = True,
 ) -> Results:
-    names = list(names)  # gone through twice
     results = Results(datetime.date.today().isoformat(), describe(device), {})
     file = ResultFile(output)
     for name in names:

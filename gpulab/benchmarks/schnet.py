@@ -1,4 +1,8 @@
-"""SchNet's backward pass at two sizes, ten times apart: its time should grow as the atoms do."""
+"""SchNet's backward pass at two sizes, ten times apart: its time should grow as the atoms do.
+
+The work does. But glibc may keep the pages that a pass has freed, or give them back, and then the next pass pays for
+fresh ones. To time the work alone, set MALLOC_TRIM_THRESHOLD_=1099511627776 and MALLOC_MMAP_THRESHOLD_=33554432.
+"""
 
 from collections.abc import Iterator
 from functools import partial

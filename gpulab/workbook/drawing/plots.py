@@ -13,13 +13,11 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
 from gpulab.lockstep.patching import replaced
-from gpulab.workbook.drawing.colors import COLORS as COLORS
-from gpulab.workbook.drawing.colors import PROFILE_GROUPS
-from gpulab.workbook.drawing.colors import color_of as color_of
+from gpulab.workbook.drawing.colors import COLORS, PROFILE_GROUPS, color_of
 from gpulab.workbook.measure.profiling import COPIES, PYTHON, REST, WAITS, Breakdown, largest, without_phase
 from gpulab.workbook.measure.report import format_number, note
 from gpulab.workbook.measure.results import recorded
-from gpulab.workbook.measure.timing import Timings
+from gpulab.workbook.measure.timing import Measurement, Timings
 
 NEUTRAL = {PYTHON: ("#888888", None), COPIES: ("white", "///"), WAITS: ("white", "xxx"), REST: ("#CCCCCC", None)}
 WHISKERS = "Whiskers hold the middle half of the runs."
@@ -89,6 +87,10 @@ def baseline_seconds(timings: Timings, baseline: str) -> dict[tuple[str, float],
     return {(m.workload, m.size): m.median for m in timings.series(baseline)}
 
 
+def relative_time(m: Measurement, base: Mapping[tuple[str, float], float]) -> np.ndarray:
+    return np.array([m.quartiles[0], m.median, m.quartiles[1]]) / base.get((m.workload, m.size), np.nan)
+
+
 def plot_relative(timings: Timings, baseline: str, xlabel: str, axes: Axes | None = None) -> Axes:
     """Time relative to a baseline against size, lower is better. Bands hold the middle half of the runs."""
     axes = axes or plt.subplots()[1]
@@ -96,12 +98,7 @@ def plot_relative(timings: Timings, baseline: str, xlabel: str, axes: Axes | Non
     for number, name in enumerate(timings.names):
         series, color = sorted(timings.series(name), key=lambda m: m.size), color_of(name, timings.names)
         sizes = [m.size or np.nan for m in series]
-        low, median, high = np.array(
-            [
-                np.divide([m.quartiles[0], m.median, m.quartiles[1]], base.get((m.workload, m.size), np.nan))
-                for m in series
-            ]
-        ).T
+        low, median, high = np.array([relative_time(m, base) for m in series]).T
         missing = next((m for m in series if m.status != "ok"), None)
         since = "" if missing is None or missing is series[0] else f" from {missing.size:,.0f}"
         label = literal(name if missing is None else f"{name} ({missing.status}{since})")
@@ -127,7 +124,7 @@ def plot_bars(timings: Timings, baseline: str | None, xlabel: str = "", axes: Ax
     missing: dict[str, dict[str, list[str]]] = {}  # the workloads, by reason, then by contender
     for m in timings.measurements:
         if baseline is not None:
-            value = np.array([m.quartiles[0], m.median, m.quartiles[1]]) / base.get((m.workload, m.size), np.nan)
+            value = relative_time(m, base)
         else:
             value = np.full(3, np.nan if m.peak_bytes is None else m.peak_bytes / 1e9)
         if m.status == "ok" and np.isfinite(value).all():
@@ -202,20 +199,25 @@ def plot_breakdowns(breakdowns: Mapping[str, Breakdown], groups: int | None = No
         widths[REST] = rest
 
     axes = plt.subplots(figsize=(9.5, max(1.5 + 0.45 * len(bars), 1.2 + 0.2 * len(names))))[1]
+    stack_bars(axes, list(bars), widths, [f"{format_number(total)} ms" for total in totals])
+    axes.set(xlabel="self time (ms)", xlim=(0, 1.14 * totals.max()))
+    return axes
+
+
+def stack_bars(axes: Axes, bars: list[str], widths: Mapping[str, np.ndarray], ends: list[str]) -> None:
+    """`widths` holds each group's part of every bar, and `ends` the text after each bar."""
     labels, left = list(map(literal, bars)), np.zeros(len(bars))
     for name, width in widths.items():
         kind = without_phase(name)
-        color, hatch = NEUTRAL.get(kind) or (PROFILE_GROUPS.color_of(kind, map(without_phase, names)), None)
+        color, hatch = NEUTRAL.get(kind) or (PROFILE_GROUPS.color_of(kind, map(without_phase, widths)), None)
         hatch = ".." if name.endswith(", backward") else hatch
         axes.barh(labels, width, left=left, label=literal(name), color=color, hatch=hatch, edgecolor="#333333", lw=0.4)
         left = left + width
-    for label, total in zip(labels, totals, strict=True):
-        axes.annotate(f" {format_number(total)} ms", (total, label), va="center", fontsize=9)
-    axes.set(xlabel="self time (ms)", xlim=(0, 1.14 * totals.max()))
+    for label, total, end in zip(labels, left, ends, strict=True):
+        axes.annotate(f" {end}", (total, label), va="center", fontsize=9)
     axes.grid(axis="y", visible=False)
     axes.invert_yaxis()
     axes.legend(loc="upper left", bbox_to_anchor=(1.01, 1))
-    return axes
 
 
 def parts_to_draw(bars: list[dict[str, float]], named: list[str], most: int | None) -> list[str]:

@@ -8,7 +8,8 @@ from matplotlib.axes import Axes
 
 from gpulab.lockstep import Counts
 from gpulab.lockstep.tables import Table
-from gpulab.workbook.drawing.plots import color_of, literal, log_axes, show
+from gpulab.workbook.drawing.colors import color_of
+from gpulab.workbook.drawing.plots import literal, log_axes, show
 from gpulab.workbook.measure.report import format_number, format_seconds
 from gpulab.workbook.measure.timing import Measurement, Timings
 

@@ -10,7 +10,8 @@ from matplotlib.patches import Circle, Rectangle
 from scipy.spatial import KDTree
 
 from gpulab.lockstep import Run
-from gpulab.workbook.drawing.plots import COLORS, literal, plot_relative, show
+from gpulab.workbook.drawing.colors import COLORS
+from gpulab.workbook.drawing.plots import literal, plot_relative, show
 from gpulab.workbook.measure.check_inputs import as_array
 from gpulab.workbook.measure.report import note
 from gpulab.workbook.measure.timing import Timings

@@ -10,8 +10,7 @@ from matplotlib.collections import LineCollection
 from matplotlib.patches import Circle
 
 from gpulab.workbook.data.meshes import Mesh
-from gpulab.workbook.drawing.colors import PROFILE_GROUPS
-from gpulab.workbook.drawing.plots import NEUTRAL, literal, plot_bars
+from gpulab.workbook.drawing.plots import plot_bars, stack_bars
 from gpulab.workbook.measure.timing import Timings
 
 REACH = 3.4  # radii of the cylinder that the pressure is drawn out to
@@ -61,20 +60,11 @@ def plot_published(axes: Axes) -> None:
     axes.grid(axis="x", visible=False)
 
 
-def plot_bytes(counted: Mapping[str, Mapping[str, int]]) -> Axes:
+def plot_bytes(counted: Mapping[str, Mapping[str, int]]) -> None:
     """A bar for each variant, stacked by kind of op in the colors of the profiles."""
     axes = plt.subplots(figsize=(11, 4))[1]
-    names, kinds = list(counted), list(next(iter(counted.values())))
-    labels, totals = list(map(literal, names)), np.zeros(len(names))
-    for kind in kinds:
-        gigabytes = np.array([counted[name][kind] for name in names]) / 1e9
-        color = NEUTRAL[kind][0] if kind in NEUTRAL else PROFILE_GROUPS.color_of(kind, kinds)
-        axes.barh(labels, gigabytes, left=totals, label=literal(kind), color=color, edgecolor="#333333", linewidth=0.4)
-        totals = totals + gigabytes
-    for row, total in enumerate(totals):
-        axes.annotate(f" {total:,.0f} GB ({total / totals[0]:.0%})", (total, row), va="center", fontsize=9)
+    kinds = next(iter(counted.values()))
+    gigabytes = {kind: np.array([by_kind[kind] for by_kind in counted.values()]) / 1e9 for kind in kinds}
+    totals = np.sum(list(gigabytes.values()), axis=0)
+    stack_bars(axes, list(counted), gigabytes, [f"{total:,.0f} GB ({total / totals[0]:.0%})" for total in totals])
     axes.set(xlabel="bytes read and written in one step (GB)", xlim=(0, 1.22 * totals.max()), title="Counted")
-    axes.grid(axis="y", visible=False)
-    axes.invert_yaxis()
-    axes.legend(loc="upper left", bbox_to_anchor=(1.01, 1))
-    return axes

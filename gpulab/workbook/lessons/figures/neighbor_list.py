@@ -14,7 +14,8 @@ from gpulab import neighbor_list
 from gpulab.lockstep.tables import Table
 from gpulab.workbook.data import published
 from gpulab.workbook.data.structures import Structure
-from gpulab.workbook.drawing.plots import COLORS, color_of, literal, log_axes
+from gpulab.workbook.drawing.colors import COLORS, color_of
+from gpulab.workbook.drawing.plots import literal, log_axes
 from gpulab.workbook.measure.profiling import Breakdown
 from gpulab.workbook.measure.timing import Timings
 

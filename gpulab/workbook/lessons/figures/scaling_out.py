@@ -6,7 +6,8 @@ import matplotlib.pyplot as plt
 import torch
 from matplotlib.axes import Axes
 
-from gpulab.workbook.drawing.plots import color_of, literal, log_axes
+from gpulab.workbook.drawing.colors import color_of
+from gpulab.workbook.drawing.plots import literal, log_axes
 
 ByParts = Mapping[int, float]
 WORK = "work, relative to no halo"

@@ -10,7 +10,8 @@ from matplotlib.axes import Axes
 
 from gpulab.lockstep.occupancy import MOST_WARPS, PROCESSORS, warps_that_fit
 from gpulab.lockstep.threads import WARP
-from gpulab.workbook.drawing.plots import COLORS, color_of, literal, log_axes, show
+from gpulab.workbook.drawing.colors import COLORS, color_of
+from gpulab.workbook.drawing.plots import literal, log_axes, show
 
 H100_BANDWIDTH, H100_FLOPS = 3.35e12, 67e12  # published by NVIDIA for the SXM model: float32, without tensor cores
 DARK, GRAY, EMPTY = "#222222", "#888888", "#E8E8E8"

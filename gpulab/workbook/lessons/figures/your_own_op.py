@@ -5,7 +5,7 @@ import numpy as np
 import torch
 from matplotlib.patches import Rectangle
 
-from gpulab.workbook.drawing.plots import COLORS
+from gpulab.workbook.drawing.colors import COLORS
 
 VOLTS = 14.4  # the potential of one elementary charge at a distance of 1 Å
 

@@ -2,9 +2,9 @@ import shutil
 
 import pytest
 
-from gpulab.benchmarks.tables import PAGE, RESULTS, with_tables
 from gpulab.workbook.measure.results import load_results, save_results
 from tests.helpers import ROOT
+from tools.benchmark_tables import PAGE, RESULTS, with_tables
 
 TEXT = (ROOT / PAGE).read_text(encoding="utf-8")
 
