@@ -96,7 +96,7 @@ def graph_library_on(backend: str, package: str, device: str) -> str:
 
 
 def workbook_packages() -> str:
-    names = ("scipy", "matplotlib", "jupyterlab", "nbval", "ase", "meshio", "openmm")
+    names = ("scipy", "matplotlib", "jupyterlab", "nbval", "ase", "meshio", "pyvista", "openmm")
     try:
         found = [f"{name} {importlib.metadata.version(name)}" for name in names]
     except importlib.metadata.PackageNotFoundError as error:
