@@ -2,7 +2,8 @@
 the 27 cells around it, and keeps the nearest.
 
 Limits, all checked: float32 points `(N, 3)` and queries `(Q, 3)`, within 30,000 radii of the origin; a radius
-from 1e-15 to 1e15; `max_points` up to 1,024. There are no batches, a CPU uses one core, and CUDA waits once.
+from 1e-15 to 1e15; `max_points` up to 1,024. There are no batches and no `select`. A CPU uses one core, and
+CUDA waits once.
 """
 
 import functools

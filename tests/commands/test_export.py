@@ -118,3 +118,8 @@ def test_all_pasted_twice_into_a_notebook_beside_the_package(tmp_path):
     notebook = nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, cells)))
     nbclient.execute(notebook, cwd=str(tmp_path), timeout=400)
     assert notebook.cells[-1].execution_count == len(cells)
+
+
+def test_a_file_holds_only_those_private_names_of_torch_that_it_needs():
+    assert "_assert_async" in export_layer("neighbor_list") and "_assert_async" not in export_layer("layer_norm")
+    assert not any("FakeTensorMode" in export_layer(layer) for layer in LAYERS)

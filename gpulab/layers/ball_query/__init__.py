@@ -2,6 +2,7 @@
 
 A call goes through this folder in one direction: `parse`, then `op`, which has `build` make a `grid` or a `tree` and
 runs `find_in_grid` or `find_in_tree` on it, and last `derivatives`. A `point_index` keeps what was built.
+Pickles name `BallQuery` and the results by this file, so they stay in it.
 """
 
 import math
@@ -62,7 +63,7 @@ def ball_query(
 
     `points` is `(N, D)` and `queries` `(Q, D)`, D 2 or 3. A batch is ragged (`points_batch` and
     `queries_batch`, in any order) or dense (`(B, N, D)` and `(B, Q, D)`, indexed within each cloud).
-    In a dense batch, rows past the `(B,)` lengths are ignored, whatever they hold.
+    In a dense batch, rows past the `(B,)` integer lengths are ignored, whatever they hold.
 
     `select="nearest"` keeps the nearest, sorted, ties by index, and also takes `radius=math.inf`.
     `"first"` keeps the lowest indices, ascending, as PointNet++ does. `"any"` stops as soon as it has enough.
@@ -106,7 +107,8 @@ def ball_pairs(
 
 
 class BallQuery(torch.nn.Module):
-    """`ball_query`, with offsets and distances that are differentiable in points and queries."""
+    """`ball_query`, with offsets and distances that are differentiable in points and queries.
+    For half-precision input, they and their gradients are computed in float32, and rounded once."""
 
     def __init__(self, radius: float, max_points: int, select: str = "nearest") -> None:
         super().__init__()

@@ -10,7 +10,12 @@ from gpulab.layers.torch_internals import holds_real_values
 
 class PointIndex:
     """Stands in for `points`, `points_batch` and `points_lengths` in `ball_query`, `ball_pairs` and `BallQuery`.
-    It gives the results of those tensors as they are at each search, but builds anew only when they have changed."""
+    It gives the results of those tensors as they are at each search, but builds anew only when they have changed.
+
+    It holds a copy of the points and its last eight structures, of 15 to 45 bytes a point each in float32: a grid for
+    each radius, and a tree for each `max_points`. On CUDA it builds anew when the stream changes, and points that were
+    made in inference mode cost a host wait. `torch.load` refuses an index by default, so save the points instead.
+    """
 
     def __init__(
         self, points: torch.Tensor, batch: torch.Tensor | None = None, lengths: torch.Tensor | None = None

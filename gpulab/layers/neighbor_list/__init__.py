@@ -2,6 +2,7 @@
 
 A call goes through this folder in one direction: `parse`, then `op`, which runs `build`, `count` and `write`, and last
 `derivatives`. A `skin` keeps the pairs of one such search, and filters them at later calls.
+Pickles name `NeighborList` and the result by this file, so they stay in it.
 """
 
 from typing import NamedTuple
@@ -56,11 +57,12 @@ def neighbor_list(
 
     `positions` is `(N, 3)`, wrapped or not. `cell` is `(3, 3)` or `(B, 3, 3)`, lattice vectors in rows;
     `pbc` is a flag, three flags or `(B, 3)`; `batch` may come in any order. `half` keeps `i <= j`, and
-    `loop` adds each atom's pair with itself.
+    `loop` adds each atom's pair with itself. A cell may have any handedness, and is not checked if it has no atoms.
 
     With `max_pairs` the shapes are fixed. Unused slots have distance `cutoff`, and index -1 with a zero
     vector, or `pad_index` with the vector `(cutoff, 0, 0)`. Pairs that do not fit are an error.
     With `on_overflow="nan"`, every distance is NaN instead, and `num_pairs` says how many slots are needed.
+    A CUDA call then never waits, unless `pbc` is a tensor on the device that comes without a `cell`.
     """
     call = parse_call(positions, cell, pbc, batch, cutoff, half, max_pairs, loop, pad_index, on_overflow)
     return as_result(search_afresh(call), positions.dtype)
@@ -69,8 +71,9 @@ def neighbor_list(
 class NeighborList(torch.nn.Module):
     """`neighbor_list` as a module. With a skin, it searches to `cutoff + skin` and only filters those
     candidates until an atom has moved about half the skin. Wrapping and a slowly changing cell do no harm.
+    The pairs are sorted, so their order does not depend on the last search, as a checkpoint needs.
 
-    That test reads the device, so the skin is not used in a compiled or traced call, nor on CUDA with `max_pairs`.
+    Testing the moves reads the device, so a compiled or traced call has no skin, nor has CUDA with `max_pairs`.
     """
 
     _candidates: Skin | None = None

@@ -11,7 +11,7 @@ import torch
 def reuse_freed_pages() -> None:
     """glibc keeps up to twice the largest block under 32 MB that it has seen freed, and gives the rest back. So a
     result of several arrays would get fresh pages at every call. Freeing one such block raises that threshold for the
-    whole process, which glibc cannot undo. docs/architecture.md has the figure that pays for it."""
+    whole process, which glibc cannot undo. The architecture page has the figure that pays for it."""
     torch.empty(2**25 - 2**16, dtype=torch.uint8, device="cpu")
 
 
