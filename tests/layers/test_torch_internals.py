@@ -1,8 +1,10 @@
 """When an upgrade of torch moves a private name or changes what it does, a test here fails and names it."""
 
+import ast
 import contextlib
 import importlib
 import pkgutil
+import re
 from pathlib import Path
 
 import pytest
@@ -11,6 +13,8 @@ from torch import nn
 from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import checkpoint
+
+from tests.helpers import ROOT
 
 ALIASED = [
     "torch._assert_async",
@@ -223,3 +227,44 @@ def test_custom_ops(internals):
 def test_tree_leaves(internals):
     with relying_on("torch.utils._pytree.tree_leaves"):
         assert internals.tree_leaves([1, (2, {"key": [3]})]) == [1, 2, 3]
+
+
+def private_uses(source):
+    """The lines that reach a private name from one of torch's modules, or use one that torch's objects have."""
+    members = {*dir(torch.Tensor), *dir(nn.Module()), "_schema", "_init_fn", "_metadata", "_is_fsdp_managed_module"}
+    members -= {"_load_from_state_dict", "_save_to_state_dict"}  # torch's docs invite a subclass to override these
+    nodes, roots, found = list(ast.walk(ast.parse(source))), {"torch"}, set()
+    for node in nodes:
+        for alias in node.names if isinstance(node, (ast.Import, ast.ImportFrom)) else ():
+            path = f"{node.module}.{alias.name}" if isinstance(node, ast.ImportFrom) else alias.name
+            if path.split(".")[0] == "torch":
+                roots.add(alias.asname or alias.name)
+                found |= {node.lineno} if "._" in path else set()
+    for node in nodes:
+        name = node.attr if isinstance(node, ast.Attribute) else node.value if isinstance(node, ast.Constant) else None
+        if isinstance(name, str) and re.fullmatch(r"_[a-zA-Z]\w*", name):
+            if name in members or ast.unparse(node).split(".")[0] in roots:
+                found.add(node.lineno)
+    return sorted(found)
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "torch._C._len_torch_dispatch_stack()",
+        "from torch.utils._pytree import tree_leaves",
+        "from torch import _dynamo",
+        "from torch.autograd import forward_ad; forward_ad._current_level",
+        "tensor._version",
+        "op._schema",
+        "vars(module)['_parameters']",
+    ],
+)
+def test_each_way_to_a_private_name_is_found(source):
+    assert private_uses(f"torch.__version__, row._replace()\n{source}") == [2]
+
+
+def test_no_other_file_uses_a_private_name_of_torch():
+    files = [file for file in sorted((ROOT / "gpulab").rglob("*.py")) if file.name != "torch_internals.py"]
+    uses = [f"{file}:{line}" for file in files for line in private_uses(file.read_text(encoding="utf-8"))]
+    assert files and not uses, "Give these a plain name in gpulab/layers/torch_internals.py:\n" + "\n".join(uses)
