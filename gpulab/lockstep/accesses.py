@@ -41,11 +41,6 @@ def distinct(values: np.ndarray) -> int:
     return 1 + int(np.count_nonzero(values[1:] != values[:-1]))
 
 
-def refuse(lanes: Lanes, thread: int, access: Access, fault: str) -> str:
-    wave, line = lanes.wave, access.line
-    return f"{wave.launch.name}: {wave.name_of(thread)} {access.verb} {fault}\n    {line.label}: {line.text}"
-
-
 def about_rows(region: Region) -> str:
     """We see only an address, and two pairs of indices can give the same one."""
     note = f"\nCheck the column too: one past the end of a row of {region.name} counts as a place in the next row."
@@ -53,18 +48,18 @@ def about_rows(region: Region) -> str:
 
 
 def check_bounds(lanes: Lanes, part: Part, offsets: np.ndarray, width: int, access: Access) -> None:
-    region, threads = part[0], lanes.threads[part[1]]
+    region, threads, wave, line = part[0], lanes.threads[part[1]], lanes.wave, access.line
     if (wrong := region.outside(offsets, width)).any():
         offset = int(offsets[wrong.argmax()])
         size = f"shape {region.shape}" if region.shape else f"{region.stop:,} bytes"
         fault = f"{region.describe(offset)}, out of bounds: {region.name} has {size}"
-        if region is lanes.wave.memory.regions[0]:
-            fault = describe_stray(region.base + offset, lanes.wave.launch.null_arrays)
-        raise IndexError(refuse(lanes, threads[wrong.argmax()], access, fault) + about_rows(region))
+        if region is wave.memory.regions[0]:
+            fault = describe_stray(region.base + offset, wave.launch.null_arrays)
+        raise IndexError(wave.report(threads[wrong.argmax()], f"{access.verb} {fault}", line) + about_rows(region))
     if np.bitwise_or.reduce(offsets) % width:
         first = (offsets % width).argmax()
         fault = f"{width} bytes at {region.describe(int(offsets[first]))}, whose address is not a multiple of {width}"
-        raise IndexError(refuse(lanes, threads[first], access, fault))
+        raise IndexError(wave.report(threads[first], f"{access.verb} {fault}", line))
 
 
 def describe_stray(address: int, null_arrays: dict[str, int]) -> str:
@@ -87,10 +82,10 @@ def check_race(lanes: Lanes, part: Part, offsets: np.ndarray, width: int, access
     if race is not None:
         offset, other = int(offsets[race.position]), race.other_access
         place = region.describe(offset % region.copy_bytes if region.copy_bytes else offset)
-        fault = f"{place} in a race with {launch.grid.name_of(race.other_thread)}, which {other.verb} it"
-        other_line = "" if other.line == access.line else f"\n    {other.line.label}: {other.line.text}"
+        fault = f"{access.verb} {place} in a race with {launch.grid.name_of(race.other_thread)}, which {other.verb} it"
+        other_line = "" if other.line == access.line else f"\n    {other.line}"
         raise RuntimeError(
-            f"{refuse(lanes, threads[race.position], access, fault)}{other_line}\n"
+            f"{lanes.wave.report(threads[race.position], fault, access.line)}{other_line}\n"
             "On a GPU either may come first. Give each thread a place of its own, use an atomic such as "
             f"wp.atomic_add, or put a barrier between the two.{about_rows(region)}"
         )

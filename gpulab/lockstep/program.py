@@ -75,8 +75,7 @@ def control_step(instruction: Instruction, operands: Operands) -> Step | None:
     """Jumps are the scheduler's work, and a fence has none where all threads see one memory."""
 
     def trap(lanes: Lanes) -> None:
-        wave, line = lanes.wave, instruction.line
-        raise RuntimeError(f"{wave.launch.name}: {wave.name_of(lanes.threads[0])} aborts at {line.label}: {line.text}")
+        raise RuntimeError(lanes.wave.report(lanes.threads[0], "aborts", instruction.line))
 
     if instruction.opcode in JUMPS or instruction.opcode.startswith(("membar.", "fence.")):
         return lambda lanes: None
@@ -142,10 +141,8 @@ class Program:
                 passage.steps.append(step_for(instruction, operands))
             except NotImplementedError as error:
                 unknown = f"{instruction.opcode} {error}".strip()
-                raise NotImplementedError(
-                    f"{self.name}: lockstep does not know the PTX instruction `{unknown}`\n"
-                    f"    {instruction.line.label}: {instruction.line.text}"
-                ) from None
+                message = f"{self.name}: lockstep does not know the PTX instruction `{unknown}`\n    {instruction.line}"
+                raise NotImplementedError(message) from None
             if waits_for_others(instruction):
                 passage.is_ready = readiness(instruction, operands)
             if instruction.opcode in JUMPS and stretch.condition:

@@ -4,7 +4,6 @@ Each warp thereby goes through the same steps as it would alone, and one NumPy c
 """
 
 import collections
-import ctypes
 import dataclasses
 
 import numpy as np
@@ -28,12 +27,6 @@ class Scheduler:
         self.warps_through, self.threads_through = [0] * len(self.passages), [0] * len(self.passages)
 
     def run(self) -> None:
-        try:
-            self.run_to_the_end()
-        finally:
-            self.bill_the_lines()
-
-    def run_to_the_end(self) -> None:
         while self.waiting:
             number = self.choose()
             passage, lanes = self.passages[number], self.lanes
@@ -98,10 +91,7 @@ class Scheduler:
 
     def describe_deadlock(self) -> str:
         lines = {number: self.passages[number].stretch.instructions[0].line for number in sorted(self.waiting)}
-        places = [
-            f"\n    {self.wave.name_of(self.waiting[number][0][0])} at {line.label}: {line.text}"
-            for number, line in lines.items()
-        ]
+        places = [f"\n    {self.wave.name_of(self.waiting[number][0][0])} at {line}" for number, line in lines.items()]
         return (
             f"{self.wave.launch.name}: threads wait for each other at different places, so none can go on. "
             f"All the threads of a barrier, vote or shuffle must reach the same one.{''.join(places)}"
@@ -111,10 +101,8 @@ class Scheduler:
         """Of the code that has run lately, the last is the outermost loop's way back."""
         lately = [number for number, step in enumerate(self.last_run) if step > self.max_steps // 2]
         line = [instruction.line for number in lately for instruction in self.passages[number].stretch.instructions][-1]
-        return (
-            f"{self.wave.launch.name}: {self.wave.name_of(self.lanes.threads[0])} is still in a loop after "
-            f"{self.max_steps:,} steps\n    {line.label}: {line.text}\n"
-            "Check that its body changes what its condition tests. "
+        return self.wave.report(self.lanes.threads[0], f"is still in a loop after {self.max_steps:,} steps", line) + (
+            "\nCheck that its body changes what its condition tests. "
             "If it is long but not endless, use a smaller input, or lockstep(max_steps=...)."
         )
 
@@ -145,8 +133,7 @@ def run_launch(
     regions = [process_memory(open_to_kernels=not check)]
     regions += redirect_arrays(arguments, max(addresses.values()) + SPACING) if check else []
     for name, argument in zip(program.listing.parameters, arguments, strict=True):
-        packed = ctypes.string_at(ctypes.addressof(argument.value), ctypes.sizeof(argument.value))
-        variables[name] = dataclasses.replace(variables[name], initial=packed)
+        variables[name] = dataclasses.replace(variables[name], initial=bytes(argument.value))
     for name, variable in variables.items():
         if variable.space not in ("shared", "local"):
             regions.append(variable_region(variable, addresses[name], 1))
@@ -161,4 +148,8 @@ def run_launch(
         for first in range(0, grid.blocks, blocks_at_once):
             blocks = range(first, min(first + blocks_at_once, grid.blocks))
             memory = wave_memory(program, launch, len(blocks), regions)
-            Scheduler(program, Wave(launch, blocks, memory, program.register_types), max_steps).run()
+            scheduler = Scheduler(program, Wave(launch, blocks, memory, program.register_types), max_steps)
+            try:
+                scheduler.run()
+            finally:
+                scheduler.bill_the_lines()

@@ -35,6 +35,9 @@ class SourceLine(NamedTuple):
         where = os.path.basename(self.file) if os.path.exists(self.file) else "its cell"
         return f"line {self.number} of {where}"
 
+    def __str__(self) -> str:
+        return f"{self.label}: {self.text}"
+
     @property
     def short_label(self) -> str:
         return f"{os.path.basename(self.file)}:{self.number}" if os.path.exists(self.file) else str(self.number)

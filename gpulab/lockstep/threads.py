@@ -9,6 +9,7 @@ import numpy as np
 from gpulab.lockstep.counts import KernelRecord
 from gpulab.lockstep.memory import Memory
 from gpulab.lockstep.races import RaceFinder
+from gpulab.lockstep.source_lines import SourceLine
 
 WARP = 32
 WAVE_WARPS = 1024  # warps that run at a time: more would only take more memory for registers
@@ -77,6 +78,9 @@ class Wave:
 
     def name_of(self, thread: int) -> str:
         return self.launch.grid.name_of(self.first_thread + thread)
+
+    def report(self, thread: int, fault: str, line: SourceLine) -> str:
+        return f"{self.launch.name}: {self.name_of(thread)} {fault}\n    {line}"
 
 
 class Lanes(dict[str, np.ndarray]):
