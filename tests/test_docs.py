@@ -19,11 +19,11 @@ def test_snippets_run(page):
     exec("\n".join(snippets), {})
 
 
-def test_the_lockstep_page_runs_as_a_script(cuda_compiler, tmp_path):
+def test_the_lockstep_page_runs_under_pytest(cuda_compiler, tmp_path):
     """Warp reads a kernel's source from its file."""
     page = (ROOT / "docs/lockstep.md").read_text()
     (tmp_path / "example.py").write_text("\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)))
-    printed = run_python("import example", cwd=tmp_path)
+    printed = run_python("import pytest; raise SystemExit(pytest.main(['-s', 'example.py']))", cwd=tmp_path)
     assert [shown in printed for shown in re.findall(r"```text\n(.*?)```", page, re.DOTALL)] == [True]
 
 
