@@ -80,18 +80,19 @@ def search_balls(
     indices, counts, truncated = empty_results(len(centers), max_points, device)
     if point_count == 0 or len(centers) == 0:
         return indices.fill_(-1), counts.zero_(), truncated.zero_()
+    out = Struct(Found(), counts=counts, truncated=truncated)  # which starts Warp, as `from_torch` needs
+    out.indices = wp.from_torch(indices)  # two axes, where `Struct` would make rows of vectors
+    run = functools.partial(launch, threads=len(centers), device=device, searching=True, out=out)
     if select == "nearest":
-        kernel, structure = nearest_kernel(centers.dtype), {"tree": structures.tree_for(max_points)}
+        tree = structures.tree_for(max_points)
         finite_radius = min(radius, math.sqrt(torch.finfo(centers.dtype).max) / 2)  # its square is finite too
         balls = new_balls(centers, probes.batch, finite_radius, point_count, lambda: curve_order(centers))
+        run(nearest_kernel(centers.dtype), tree=tree, balls=balls)
+        if radius == math.inf:
+            run(nearest_kernel(centers.dtype, unbounded=True), tree=tree, balls=balls)
     else:
         kernel, grid = kernel_and_grid(structures, radius, max_points, select)
-        structure, balls = {"grid": grid}, balls_on(grid, probes, radius)
-    out = Struct(Found(), indices=wp.from_torch(indices), counts=counts, truncated=truncated)
-    run = functools.partial(launch, threads=len(centers), device=device, searching=True, balls=balls, out=out)
-    run(kernel, **structure)
-    if select == "nearest" and radius == math.inf:
-        run(nearest_kernel(centers.dtype, unbounded=True), **structure)
+        run(kernel, grid=grid, balls=balls_on(grid, probes, radius))
     return indices, counts, truncated
 
 
