@@ -21,6 +21,7 @@ from gpulab.workbook.measure.machine import gpu_required
 paths = [os.environ.get("PYTHONPATH"), os.path.join(os.path.dirname(__file__), "tests", "startup")]
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
 os.environ.setdefault("DGLBACKEND", "pytorch")  # or DGL writes a settings file when xdist relays its warnings
+os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1")  # or it compiles a trial for each set of vector instructions
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")
 if os.environ.get("GPULAB_WARP_DEBUG"):  # checks the bounds of every array access

@@ -1,4 +1,5 @@
 import json
+from functools import partial
 
 import matplotlib.pyplot as plt
 import pytest
@@ -40,8 +41,10 @@ VERSION_1 = {
     [("ball_query", "wide"), ("neighbor_list", "x 64"), ("layer_norm", "1,000 x"), ("meshgraphnet", "nodes")],
 )
 def test_each_benchmark_runs(tmp_path, monkeypatch, capsys, device, name, only):
-    small = meshgraphnet.cylinder_mesh(50)
+    small, car = meshgraphnet.cylinder_mesh(50), ball_query.car
     monkeypatch.setattr(meshgraphnet, "cylinder_mesh", lambda nodes: small)
+    monkeypatch.setattr(meshgraphnet, "MeshGraphNet", partial(meshgraphnet.MeshGraphNet, layers=1))
+    monkeypatch.setattr(ball_query, "car", lambda every, radius, cap: car(63 * every, radius, cap))
     output = tmp_path / "out.json"
     assert (
         main(["bench", name, "--only", only, "--repeats", "1", "--device", device.type, "--output", str(output)]) == 0
@@ -58,10 +61,11 @@ def test_each_benchmark_runs(tmp_path, monkeypatch, capsys, device, name, only):
 
 
 def test_counted_work_is_printed_and_saved_beside_the_peers(cuda_compiler, tmp_path, monkeypatch, capsys):
-    uniform = ball_query.uniform
+    uniform, water = ball_query.uniform, bundled_structure("tip3p")
+    water = water._replace(numbers=water.numbers[:300], positions=water.positions[:300])
     monkeypatch.setattr(ball_query, "uniform", lambda size: uniform(64))
     monkeypatch.setattr(ball_query, "small_car", lambda: uniform(32))
-    monkeypatch.setattr(neighbor_list, "protein_in_water", lambda: ("water", bundled_structure("tip3p")))
+    monkeypatch.setattr(neighbor_list, "protein_in_water", lambda: ("water", water))
     monkeypatch.setattr(ball_query, "with_physicsnemo", lambda *problem: "it is not installed")
     assert main(["bench", "all", "--only", "counted", "--output", str(tmp_path / "out.json")]) == 0
     results, printed = load_results(tmp_path / "out.json"), capsys.readouterr().out

@@ -1,10 +1,13 @@
 """The published bars use the published modules, and a handicapped DGL is marked wherever it is shown."""
 
+from functools import partial
+
 import matplotlib.pyplot as plt
 import nbformat
 import pytest
 import torch
 
+from gpulab import workbook as wb
 from gpulab.benchmarks import meshgraphnet
 from gpulab.commands import doctor
 from gpulab.commands.cli import main
@@ -13,9 +16,10 @@ from gpulab.workbook import load_results
 from gpulab.workbook.data.flow import cylinder_flow
 from gpulab.workbook.data.geometry import cylinder_mesh
 from gpulab.workbook.lessons.figures import meshgraphnet as figures
+from gpulab.workbook.lessons.sizes import Sizes
 from gpulab.workbook.measure.timing import Measurement, Timings
 from tests.engine_on_cpu import engine_on_cpu
-from tests.helpers import ROOT, run_python
+from tests.helpers import ROOT
 
 
 @pytest.fixture
@@ -50,6 +54,7 @@ def test_results_and_the_doctor_mark_it(dgl, tmp_path, monkeypatch, lacks, name)
     for module in (meshgraphnet, doctor):
         monkeypatch.setattr(module, "dgl_lacks_torchs_allocator", lambda device: lacks)
     monkeypatch.setattr(meshgraphnet, "cylinder_mesh", lambda nodes: cylinder_mesh(50))
+    monkeypatch.setattr(meshgraphnet, "MeshGraphNet", partial(meshgraphnet.MeshGraphNet, layers=1))
     output = tmp_path / "out.json"
     main(["bench", "meshgraphnet", "--only", "2,500", "--repeats", "1", "--device", "cpu", "--output", str(output)])
     ran = [m.name for m in load_results(output).benchmarks["meshgraphnet"] if m.status == "ok"]
@@ -57,28 +62,19 @@ def test_results_and_the_doctor_mark_it(dgl, tmp_path, monkeypatch, lacks, name)
     assert ("allocator" in doctor.graph_library_on("dgl", "dgl", "cpu")) is lacks
 
 
-def test_the_lesson_draws_the_benchmarks_bars_with_the_mark(dgl):
+def test_the_lesson_draws_the_benchmarks_bars_with_the_mark(dgl, monkeypatch):
     cells = [cell.source for cell in nbformat.read(ROOT / "notebooks/06_meshgraphnet.ipynb", 4).cells]
     first = next(number for number, source in enumerate(cells) if "BARS = " in source)
-    code = f"""
-import matplotlib.pyplot as plt
-from gpulab import workbook as wb
-from gpulab.benchmarks import meshgraphnet
-from gpulab.workbook.data.flow import cylinder_flow
-from gpulab.workbook.lessons.figures import meshgraphnet as figures
-from gpulab.workbook.lessons.sizes import Sizes
-
-meshgraphnet.dgl_lacks_torchs_allocator = lambda device: True
-device, on_gpu, measured, sizes = "cpu", False, "", Sizes()
-cylinder_mesh = lambda nodes: meshgraphnet.cylinder_mesh(50)
-{cells[first]}
-{cells[first + 1]}
-assert BARS == meshgraphnet.BARS
-axes = plt.gcf().axes[0]
-print([text.get_text() for text in axes.get_legend().get_texts()], axes.get_ylabel())
-print("Caption:", plt.gcf().get_supxlabel())
-"""
-    drawn, caption = " ".join(run_python(code, MPLBACKEND="agg", OMP_NUM_THREADS="1").split()).split("Caption:")
+    monkeypatch.setattr(meshgraphnet, "dgl_lacks_torchs_allocator", lambda device: True)
+    names = {"wb": wb, "figures": figures, "cylinder_flow": cylinder_flow, "cylinder_mesh": lambda _: cylinder_mesh(50)}
+    names |= {"device": "cpu", "on_gpu": False, "measured": "", "sizes": Sizes(fig_10_blocks=1)}
+    monkeypatch.setattr(plt, "show", lambda: None)
+    exec(f"{cells[first]}\n{cells[first + 1]}", names)
+    assert names["BARS"] == meshgraphnet.BARS
+    figure = plt.gcf()
+    plt.close()
+    labels = [text.get_text() for text in figure.axes[0].get_legend().get_texts()] + [figure.axes[0].get_ylabel()]
+    drawn, caption = (" ".join(text.split()) for text in (" ".join(labels), figure.get_supxlabel()))
     assert drawn.count("DGL (no torch allocator) + nn.LayerNorm") == 2
     assert "Transformer Engine" not in drawn and caption.count("not available") == 1
     assert all(name in caption for name, (_, kernel) in meshgraphnet.BARS.items() if kernel)

@@ -5,7 +5,6 @@ import threading
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 from tests.pretend_gpu.gpu import GPU, HOST, changed, launched, place_of, put, state, storage_of, wait
 
@@ -22,7 +21,16 @@ shuffler = torch.Generator().manual_seed(0)
 
 
 def tensors_in(*values):
-    return [value for value in tree_leaves(values) if isinstance(value, torch.Tensor)]
+    """torch's `tree_leaves` would take a third of the time of each op."""
+    found = []
+    for value in values:
+        if isinstance(value, torch.Tensor):
+            found.append(value)
+        elif isinstance(value, (tuple, list)):
+            found += tensors_in(*value)
+        elif isinstance(value, dict):
+            found += tensors_in(*value.values())
+    return found
 
 
 def check_places(name, args, tensors):
