@@ -30,7 +30,7 @@ def for_machine(requirements, python, platform, processor):
 def test_the_lock_has_one_fitting_version_of_every_dependency(python, platform, processor):
     """If this fails, run `make lock`."""
     project, extras = PYPROJECT["project"], PYPROJECT["project"]["optional-dependencies"]
-    lists = [project["dependencies"], extras["workbook"], extras["pyvista"], extras["test"]]
+    lists = [project["dependencies"], extras["workbook"], extras["test"]]
     lists += PYPROJECT["dependency-groups"].values()
     needs = [Requirement(text) for texts in lists for text in texts if not text.startswith("gpulab[")]
     pins = for_machine(LOCK, python, platform, processor)

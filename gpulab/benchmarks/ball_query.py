@@ -15,7 +15,8 @@ from gpulab.benchmarks.peers import if_available, import_physicsnemo
 from gpulab.benchmarks.runner import Workload
 from gpulab.short import ball_query as short
 from gpulab.workbook.data.files import data_folder
-from gpulab.workbook.data.geometry import ahmed_body, grid_around, read_points
+from gpulab.workbook.data.geometry import ahmed_body, grid_around
+from gpulab.workbook.data.meshes import read_points
 from gpulab.workbook.measure.timing import Contenders
 
 CAR = "surfaces/drivaer_fastback_body.obj.gz"

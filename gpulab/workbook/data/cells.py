@@ -32,7 +32,7 @@ class Block(NamedTuple):
     """Cells of one shape and size. A polyline, a strip or a polyhedron takes several rows, which name the same cell."""
 
     shape: str
-    corners: np.ndarray  # (rows, corners) indices of points
+    corners: np.ndarray  # (rows, corners) indices of points, in VTK's order
     cells: np.ndarray  # (rows,) each row's place in the cell data
 
 
@@ -42,7 +42,6 @@ class Contents:
     blocks: list[Block] = field(default_factory=list)
     point_data: dict[str, np.ndarray] = field(default_factory=dict)
     cell_data: dict[str, np.ndarray] = field(default_factory=dict)  # masked where a cell has no value
-    cell_count: int = 0  # given where pieces are to be joined
     cell_fault: str = ""  # why the cells cannot be used, though the points can
     field_faults: dict[str, str] = field(default_factory=dict)  # why a field cannot be used, by name
 

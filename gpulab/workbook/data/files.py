@@ -9,58 +9,52 @@ import tempfile
 import zlib
 from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
-from typing import TypeVar
+from typing import IO, TypeVar
 
 Loaded = TypeVar("Loaded")
 FileName = str | os.PathLike[str]
+File = IO[bytes]
 
 
 def data_folder() -> Path:
     """Where real data sets are read from: `GPULAB_DATA`, or the cache that `gpulab data fetch` fills."""
     import pooch
 
-    if not (folder := os.environ.get("GPULAB_DATA")):
-        return Path(pooch.os_cache("gpulab"))
-    return Path(folder).expanduser()
+    return Path(os.environ.get("GPULAB_DATA") or pooch.os_cache("gpulab")).expanduser()
 
 
 def decode(content: bytes) -> str:
-    """Text with plain line ends. It is UTF-8 unless a byte-order mark says UTF-16, and a stray byte is replaced."""
+    """Text with plain line ends. It is UTF-8 unless a byte-order mark says UTF-16, and a stray byte becomes U+FFFD."""
     import webencodings
 
     text, _ = webencodings.decode(content, "utf-8", errors="replace")
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
-@contextlib.contextmanager
-def temporary_copy(content: bytes, suffix: str) -> Iterator[Path]:
-    """For the libraries that read only from a file."""
-    with tempfile.TemporaryDirectory() as folder:
-        copy = Path(folder, "input" + suffix)
-        copy.write_bytes(content)
-        yield copy
+def text_of(file: File) -> str:
+    """With every line but the blank ones at the end."""
+    return decode(file.read()).rstrip() + "\n"
+
+
+def plain_exponents(numbers: str) -> str:
+    """With e for the exponents of Mathematica (3.1*^-6) and Fortran (3.1D-6)."""
+    return re.sub(r"(?<=[\d.])(\*\^|[Dd])(?=[-+]?\d+(?!\S))", "e", numbers)
 
 
 @contextlib.contextmanager
-def unzipped(path: Path, suffix: str) -> Iterator[Path]:
+def unzipped(path: Path) -> Iterator[File]:
     """The file itself, or a copy of what it holds if it is gzipped. Browsers unzip a file and keep its name."""
     with path.open("rb") as file:
-        start = file.read(2)
-    if start != b"\x1f\x8b":
-        yield path
-        return
-    with temporary_copy(b"", suffix) as copy:
-        try:
-            with gzip.open(path) as source, copy.open("wb") as target:
-                shutil.copyfileobj(source, target)
-        except (EOFError, zlib.error, gzip.BadGzipFile) as error:
-            raise ValueError(f"its gzip stream is damaged or cut short: {error}") from error
-        yield copy
-
-
-def is_blank(path: Path) -> bool:
-    with path.open("rb") as file:
-        return not any(decode(chunk).strip() for chunk in iter(lambda: file.read(65536), b""))
+        if not file.peek(2).startswith(b"\x1f\x8b"):
+            yield file
+            return
+        with tempfile.TemporaryFile() as copy:
+            try:
+                shutil.copyfileobj(gzip.GzipFile(fileobj=file), copy)
+            except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+                raise ValueError(f"its gzip stream is damaged or cut short: {error}") from error
+            copy.seek(0)
+            yield copy
 
 
 def format_of(path: Path, formats: Collection[str]) -> str:
@@ -75,23 +69,19 @@ def format_of(path: Path, formats: Collection[str]) -> str:
     return matches[0]
 
 
-def cause_of(error: BaseException, kind: str) -> str:
+def cause_of(error: Exception, kind: str) -> str:
     """Our own refusals are plain ValueErrors. A library's error may have any type, and no message."""
-    message = re.sub(r"\S*input\.\w+:", "line ", str(error))  # the copy's name would only confuse
-    if type(error) is ValueError and message:
-        return message
+    if type(error) is ValueError and str(error):
+        return str(error)
     if isinstance(error, OSError) and error.strerror:
         return error.strerror
-    detail = f"{type(error).__name__}: {message}" if message else type(error).__name__
+    detail = f"{type(error).__name__}: {error}" if str(error) else type(error).__name__
     return f"not a valid {kind} file ({detail})"
 
 
-def read_file(name: FileName, readers: Mapping[str, Callable[[Path], Loaded]], binary: Collection[str] = ()) -> Loaded:
-    """Call the reader for the file's format. Any failure names the file and the cause.
-
-    A reader gets a copy in plain UTF-8, named `input` and its key, with every line kept but the blank ones at the end.
-    One whose key is in `binary` gets the bytes as they were saved, often in the user's own file: it must not write.
-    """
+@contextlib.contextmanager
+def loaded(name: FileName, loaders: Mapping[str, Callable[[File], Loaded]]) -> Iterator[Loaded]:
+    """What the loader for the file's format makes of it. A failure there, or in the `with` block, names the file."""
     path = Path(name).expanduser()
     if not path.exists():
         raise FileNotFoundError(f"Cannot read {path}: there is no such file in {path.parent.resolve()}")
@@ -99,16 +89,13 @@ def read_file(name: FileName, readers: Mapping[str, Callable[[Path], Loaded]], b
     try:
         if path.is_dir():
             raise ValueError("it is a folder")
-        kind = format_of(path, readers)
-        with unzipped(path, kind) as saved:
-            if is_blank(saved):
+        kind = format_of(path, loaders)
+        with unzipped(path) as file:
+            if not any(decode(chunk).strip() for chunk in iter(lambda: file.read(65536), b"")):
                 raise ValueError("the file is empty")
-            if kind in binary:
-                return readers[kind](saved)
-            text = decode(saved.read_bytes()).rstrip()
-        with temporary_copy(text.encode() + b"\n", kind) as copy:
-            return readers[kind](copy)
+            file.seek(0)
+            yield loaders[kind](file)
     except (ImportError, MemoryError):  # no fault of the file
         raise
-    except (Exception, SystemExit) as error:  # the libraries raise all sorts, and some exit
+    except Exception as error:  # the libraries raise all sorts
         raise ValueError(f"Cannot read {path}: {cause_of(error, kind)}") from error

@@ -6,9 +6,7 @@ import numpy as np
 import torch
 
 from gpulab.workbook.data.cells import Block, edges_of
-from gpulab.workbook.data.meshes import Mesh, read_mesh, read_points
-
-__all__ = ["Mesh", "ahmed_body", "cylinder_mesh", "grid_around", "read_mesh", "read_points"]
+from gpulab.workbook.data.meshes import Mesh
 
 
 def ahmed_body(count: int = 40_000, seed: int = 0) -> torch.Tensor:

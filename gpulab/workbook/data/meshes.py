@@ -1,25 +1,22 @@
 """The reader's own points, meshes and fields."""
 
-from collections.abc import Callable, Iterable, Mapping
-from pathlib import Path
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from gpulab.workbook.data.cells import Contents, average_to_points, edges_of, labels_to_points
-from gpulab.workbook.data.files import FileName, Loaded, read_file
+from gpulab.workbook.data.files import File, FileName, loaded
 from gpulab.workbook.data.formats.msh import load_msh
 from gpulab.workbook.data.formats.obj import load_obj
 from gpulab.workbook.data.formats.ply import load_ply
 from gpulab.workbook.data.formats.stl import load_stl
 from gpulab.workbook.data.formats.su2 import load_su2
-from gpulab.workbook.data.formats.vtk import load_legacy_vtk, load_vtp
-from gpulab.workbook.data.formats.vtu import load_vtu
+from gpulab.workbook.data.formats.vtk import load_legacy_vtk, load_vtp, load_vtu
 from gpulab.workbook.data.precision import as_coordinates, as_tensor, check_dtype
 
-Loader = Callable[[Path], Contents]
-MESH_LOADERS: dict[str, Loader] = {
+MESH_LOADERS = {
     ".stl": load_stl,
     ".obj": load_obj,
     ".ply": load_ply,
@@ -36,13 +33,12 @@ class Mesh(NamedTuple):
     edge_index: torch.Tensor  # (2, E), both directions
 
 
-def load_npy(path: Path) -> Contents:
-    with path.open("rb") as file:
-        return Contents(np.lib.format.read_array(file, allow_pickle=False))
+def load_npy(file: File) -> Contents:
+    return Contents(np.lib.format.read_array(file, allow_pickle=False))
 
 
-def checked(contents: Contents) -> Contents:
-    """The contents with finite `(N, 3)` points in float64."""
+def checked_points(contents: Contents) -> np.ndarray:
+    """Finite `(N, 3)` points in float64."""
     points = contents.points
     if points.size == 0:
         raise ValueError("it holds no points")
@@ -50,19 +46,7 @@ def checked(contents: Contents) -> Contents:
         raise ValueError(f"expected real numbers of shape (N, 2) or (N, 3), found {points.dtype} {points.shape}")
     if not np.isfinite(points).all():
         raise ValueError(f"point {np.isfinite(points).all(1).argmin()} is not finite")
-    contents.points = np.pad(points.astype(np.float64), ((0, 0), (0, 3 - points.shape[1])))
-    return contents
-
-
-def read_contents(
-    name: FileName, use: Callable[[Contents], Loaded], loaders: Mapping[str, Loader] = MESH_LOADERS
-) -> Loaded:
-    """Call `use` on what the file holds, so that its refusals name the file too."""
-
-    def reader(load: Loader) -> Callable[[Path], Loaded]:
-        return lambda path: use(checked(load(path)))
-
-    return read_file(name, {suffix: reader(load) for suffix, load in loaders.items()}, binary=loaders)
+    return np.pad(points.astype(np.float64), ((0, 0), (0, 3 - points.shape[1])))
 
 
 def graph_of(contents: Contents) -> tuple[np.ndarray, torch.Tensor]:
@@ -112,10 +96,10 @@ def read_mesh_and_fields(
     if not all(isinstance(name, str) for name in wanted):
         raise TypeError(f"each field's name must be a string, got {wanted}")
     check_dtype(dtype)
-
-    def use(contents: Contents) -> tuple[Mesh, dict[str, torch.Tensor]]:
+    with loaded(file, MESH_LOADERS) as contents:
+        points = checked_points(contents)
         kept, edge_index = graph_of(contents)
-        points = contents.points[kept]
+        points = points[kept]
         flat = np.ptp(points[:, 2]) == 0
         coordinates = as_coordinates(points[:, :2] if flat else points, points_dtype or dtype, edge_index.numpy())
         fields = {}
@@ -123,14 +107,12 @@ def read_mesh_and_fields(
             fields[name] = as_field(field_at_points(contents, name, dtype, always_average)[kept], dtype, name)
         return Mesh(coordinates, edge_index), fields
 
-    return read_contents(file, use)
-
 
 def read_points(name: FileName, dtype: torch.dtype = torch.float32) -> torch.Tensor:
     """All the `(N, 3)` points of a mesh file or an NPY file. Flat ones get z = 0."""
     check_dtype(dtype)
-    loaders = MESH_LOADERS | {".npy": load_npy}
-    return read_contents(name, lambda contents: as_coordinates(contents.points, dtype), loaders)
+    with loaded(name, MESH_LOADERS | {".npy": load_npy}) as contents:
+        return as_coordinates(checked_points(contents), dtype)
 
 
 def read_mesh(name: FileName, dtype: torch.dtype = torch.float32) -> Mesh:

@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+from collections import defaultdict
 from collections.abc import Mapping
 from pathlib import Path
 from xml.sax.saxutils import escape
@@ -10,24 +11,16 @@ import numpy as np
 import torch
 
 from gpulab.saving import writing
-from gpulab.workbook.data.cells import Block, Contents
-from gpulab.workbook.data.files import FileName
-from gpulab.workbook.data.formats.vtk import save_with_pyvista
-from gpulab.workbook.data.meshes import graph_of, read_contents
-
-DECLARATION = b'<?xml version="1.0"?>\n'
+from gpulab.workbook.data.cells import Block
+from gpulab.workbook.data.files import FileName, loaded
+from gpulab.workbook.data.formats.vtk_cells import POLYHEDRON, TYPES_OF
+from gpulab.workbook.data.meshes import MESH_LOADERS, checked_points, graph_of
 
 
 def mark_for(body: bytes) -> bytes:
     """The start of a file that we wrote. Its hash stops fitting when the user changes the file."""
-    return (
-        DECLARATION + f"<!-- Written by gpulab. SHA-256 of the rest: {hashlib.sha256(body).hexdigest()} -->\n".encode()
-    )
-
-
-def add_mark(path: Path) -> None:
-    body = re.sub(rb"\A<\?xml.*?\?>\s*", b"", path.read_bytes())
-    path.write_bytes(mark_for(body) + body)
+    digest = hashlib.sha256(body).hexdigest()
+    return f'<?xml version="1.0"?>\n<!-- Written by gpulab. SHA-256 of the rest: {digest} -->\n'.encode()
 
 
 def is_ours(path: Path) -> bool:
@@ -47,25 +40,23 @@ def check_replaceable(output: Path) -> None:
         )
 
 
-def without_dropped_points(contents: Contents) -> Contents:
-    """The file's cells on the points of `read_mesh`."""
-    kept, _ = graph_of(contents)
-    new_index = np.full(len(contents.points), -1)
-    new_index[kept] = np.arange(len(kept))
-    blocks = []
-    for shape, corners, cells in contents.blocks:
-        corners = new_index[corners]
-        whole = (corners >= 0).all(1)  # not so a lone vertex
-        if corners[whole].size:
-            blocks.append(Block(shape, corners[whole], cells[whole]))
-    return Contents(contents.points[kept], blocks)
-
-
-def save_with_meshio(contents: Contents, path: Path) -> None:
-    import meshio
-
-    cells = [(block.shape, block.corners) for block in contents.blocks]
-    meshio.vtu.write(path, meshio.Mesh(contents.points, cells, contents.point_data))
+def vtk_cells(blocks: list[Block], new_index: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The cells on renumbered points as VTK lists them, with its length before each list, and their types."""
+    lists, types = [], []
+    faces = defaultdict(list)
+    for shape, corners, cells in blocks:
+        whole = (new_index[corners] >= 0).all(1)  # not so a lone vertex
+        counted = np.insert(new_index[corners[whole]], 0, corners.shape[1], axis=1)
+        if shape == "polyhedron face":
+            for cell, face in zip(cells[whole].tolist(), counted, strict=True):
+                faces[cell].append(face)
+        elif corners.size:
+            lists.append(counted.ravel())
+            types += [TYPES_OF[shape][0]] * len(counted)
+    for own_faces in faces.values():
+        lists.append(np.concatenate([[1 + sum(map(len, own_faces)), len(own_faces)], *own_faces]))
+        types.append(POLYHEDRON)
+    return np.concatenate(lists), np.array(types, np.uint8)
 
 
 def write_vtu(source: FileName, fields: Mapping[str, torch.Tensor | np.ndarray], output: FileName) -> None:
@@ -73,24 +64,32 @@ def write_vtu(source: FileName, fields: Mapping[str, torch.Tensor | np.ndarray],
 
     Only those points are written, so no value is made up, and a curved cell becomes the straight one on its corners.
     """
+    import pyvista
+    from vtkmodules.vtkIOXML import vtkXMLUnstructuredGridWriter
+
     output = Path(output).expanduser()
     if output.exists() and output.samefile(Path(source).expanduser()):
         raise ValueError(f"Cannot write {output}: it is the mesh's own file, whose fields would be lost")
     check_replaceable(output)
-    contents = read_contents(source, without_dropped_points)
+    with loaded(source, MESH_LOADERS) as contents:
+        points = checked_points(contents)
+        kept, _ = graph_of(contents)
+    new_index = np.full(len(points), -1)
+    new_index[kept] = np.arange(len(kept))
+    grid = pyvista.UnstructuredGrid(*vtk_cells(contents.blocks, new_index), points[kept])
     for name, field in fields.items():
         values = torch.as_tensor(field).detach().cpu()
-        if values.ndim not in (1, 2) or len(values) != len(contents.points):
-            raise ValueError(
-                f"{name!r} has shape {tuple(values.shape)}, but {source} has {len(contents.points):,} mesh points"
-            )
+        if values.ndim not in (1, 2) or len(values) != len(kept):
+            raise ValueError(f"{name!r} has shape {tuple(values.shape)}, but {source} has {len(kept):,} mesh points")
         if values.dtype != torch.float64:
             values = values.float() if values.is_floating_point() else values.long()
-        in_xml = escape(name, {'"': "&quot;"}).encode("ascii", "xmlcharrefreplace").decode()  # neither library does it
-        contents.point_data[in_xml] = values.reshape(len(values), -1).squeeze(1).contiguous().numpy()
-    has_polyhedra = any(block.shape == "polyhedron face" for block in contents.blocks)
-    save = save_with_pyvista if has_polyhedra else save_with_meshio
+        in_xml = escape(name, {'"': "&quot;"}).encode("ascii", "xmlcharrefreplace").decode()  # VTK does not do it
+        grid.point_data[in_xml] = values.reshape(len(values), -1).squeeze(1).contiguous().numpy()
+    writer = vtkXMLUnstructuredGridWriter(write_to_output_string=True)
+    writer.SetInputData(grid)
+    writer.SetDataModeToBinary()
+    writer.Write()
+    body = re.sub(r"\A<\?xml.*?\?>\s*", "", writer.GetOutputString()).encode()
     with writing(output) as draft:
-        save(contents, draft)
-        add_mark(draft)
+        draft.write_bytes(mark_for(body) + body)
         check_replaceable(output)  # again, since a large mesh takes minutes

@@ -34,7 +34,8 @@ def changes_ids(values: np.ndarray, rounded: np.ndarray) -> bool:
 
 def as_tensor(values: np.ndarray, dtype: torch.dtype, what: str) -> torch.Tensor:
     """A float may be rounded, but must not overflow, or vanish with all the others. An integer must be exact."""
-    values = values.astype({"f": np.float64, "u": np.uint64}.get(values.dtype.kind, np.int64), copy=False)
+    widest = {"f": np.float64, "u": np.uint64}.get(values.dtype.kind, np.int64)
+    values = values.astype(widest, copy=False).view(widest)  # torch knows no `ulonglong`, which is VTK's uint64
     converted = torch.from_numpy(values).to(dtype)
     is_float = values.dtype.kind == "f"
     if is_float and dtype == torch.float64:

@@ -3,8 +3,6 @@
 import importlib.resources
 import os
 import warnings
-from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -12,7 +10,7 @@ import numpy as np
 import torch
 
 from gpulab.saving import checksum
-from gpulab.workbook.data.files import FileName, data_folder, read_file
+from gpulab.workbook.data.files import FileName, data_folder, loaded
 from gpulab.workbook.data.precision import as_coordinates, check_dtype
 
 if TYPE_CHECKING:
@@ -45,8 +43,7 @@ class Structure(NamedTuple):
         return self.numbers.repeat(copies), self.positions.repeat(copies, 1), batch
 
 
-def load_structure(load: Callable[[Path], "Atoms"], dtype: torch.dtype, path: Path) -> Structure:
-    atoms = load(path)
+def as_structure(atoms: "Atoms", dtype: torch.dtype) -> Structure:
     if len(atoms) == 0:
         raise ValueError("it holds no atoms")
     if not np.isfinite(atoms.positions).all():
@@ -78,10 +75,10 @@ def read_structure(name: FileName, dtype: torch.dtype = torch.float32) -> Struct
         "CONTCAR": poscar.load_poscar,
         ".traj": traj.load_traj,
     }
-    readers = {kind: partial(load_structure, load, dtype) for kind, load in loaders.items()}
     with warnings.catch_warnings(record=True, action="ignore") as caught:
         warnings.simplefilter("always", UserWarning)
-        structure = read_file(name, readers, binary=[".traj"])
+        with loaded(name, loaders) as atoms:
+            structure = as_structure(atoms, dtype)
     for warning in caught:  # again, with the file's name and the caller's line
         warnings.warn(f"{name}: {warning.message}", stacklevel=2)
     return structure

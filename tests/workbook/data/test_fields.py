@@ -1,7 +1,5 @@
 """Reading a mesh's fields, and writing values for ParaView."""
 
-import sys
-
 import meshio
 import numpy as np
 import pytest
@@ -137,11 +135,9 @@ def test_written_cells_fill_the_same_space(tmp_path, example, suffix):
     np.testing.assert_allclose(*volumes, rtol=1e-6)
 
 
-def test_writing_needs_no_pyvista_and_keeps_any_name(tmp_path, monkeypatch):
+def test_writing_keeps_any_name(tmp_path):
     name, output = 'Δp <"a" & b>', tmp_path / "new folder" / "out.vtu"
-    with monkeypatch.context() as patch:
-        patch.setitem(sys.modules, "pyvista", None)
-        write_vtu(save_case(tmp_path / "case.obj"), {name: torch.arange(5.0, requires_grad=True)[:, None]}, output)
+    write_vtu(save_case(tmp_path / "case.obj"), {name: torch.arange(5.0, requires_grad=True)[:, None]}, output)
     written = pyvista.read(output)
     assert written[name].tolist() == [0, 1, 2, 3, 4]
     assert written.points.tolist() == POINTS[USED].tolist() and written.area == 1.5

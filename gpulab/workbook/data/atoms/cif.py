@@ -6,7 +6,6 @@ setting, and take a half-empty site for a whole atom.
 
 import re
 from collections import Counter, defaultdict
-from pathlib import Path
 
 import numpy as np
 from ase import Atoms
@@ -15,10 +14,11 @@ from ase.io.cif import CIFBlock
 
 from gpulab.workbook.data.atoms.cif_blocks import column, first_block, listed_positions
 from gpulab.workbook.data.atoms.elements import SELDOM_ONE_LETTER, elements
-from gpulab.workbook.data.atoms.mmcif import load_mmcif
+from gpulab.workbook.data.atoms.mmcif import parse_mmcif
 from gpulab.workbook.data.atoms.nearby import Nearby
 from gpulab.workbook.data.atoms.sites import Site
 from gpulab.workbook.data.atoms.symmetry import SAME_ATOM, copies, possible_symmetries
+from gpulab.workbook.data.files import File, text_of
 
 SAME_PLACE = 0.01  # in Angstrom, for sites that no symmetry has moved
 ROUNDING = 0.015  # how far rounded occupancies, and the counts in a formula, may be off
@@ -128,10 +128,10 @@ def without_repeats(atoms: Atoms, labels: np.ndarray, reach: float) -> Atoms:
     return atoms
 
 
-def load_cif(path: Path) -> Atoms:
-    text = path.read_text(encoding="utf-8")
+def load_cif(file: File) -> Atoms:
+    text = text_of(file)
     if re.search(r"(?im)^[ \t]*(loop_\s+)?_atom_site\.", text):  # mmCIF, too, ends in .cif, but has a dot in its tags
-        return load_mmcif(path)
+        return parse_mmcif(text)
     block = first_block(text)
     labels = [str(label) for label in column(block, "_atom_site_label", "_atom_site_type_symbol")]
     if not labels:

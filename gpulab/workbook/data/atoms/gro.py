@@ -1,7 +1,6 @@
 """GROMACS's GRO files. ASE reads only those with three decimals, and guesses their elements badly."""
 
 import re
-from pathlib import Path
 
 import numpy as np
 from ase import Atoms
@@ -10,6 +9,7 @@ from ase.units import nm
 
 from gpulab.workbook.data.atoms.elements import elements
 from gpulab.workbook.data.atoms.sites import Site, without_virtual_sites
+from gpulab.workbook.data.files import File, text_of
 
 BOX_ORDER = [0, 4, 8, 1, 2, 3, 5, 6, 7]  # the diagonal comes first
 
@@ -35,8 +35,8 @@ def parse_box(line: str) -> Cell:
     return Cell(box.reshape(3, 3) * nm)
 
 
-def load_gro(path: Path) -> Atoms:
-    lines = path.read_text(encoding="utf-8").lstrip().split("\n")
+def load_gro(file: File) -> Atoms:
+    lines = text_of(file).lstrip().split("\n")
     if len(lines) > 1 and lines[1].strip().isdecimal():  # if not, the title was blank
         del lines[0]
     if not lines[0].strip().isdecimal():

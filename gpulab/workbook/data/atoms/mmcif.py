@@ -1,7 +1,5 @@
 """The mmCIF files of large molecules, through gemmi."""
 
-from pathlib import Path
-
 import gemmi
 from ase import Atoms
 
@@ -25,8 +23,8 @@ def list_sites(structure: gemmi.Structure, block: gemmi.cif.Block) -> list[Site]
     ]
 
 
-def load_mmcif(path: Path) -> Atoms:
-    blocks = [block for block in gemmi.cif.read_file(str(path)) if block.find_values("_atom_site.Cartn_x")]
+def parse_mmcif(text: str) -> Atoms:
+    blocks = [block for block in gemmi.cif.read_string(text) if block.find_values("_atom_site.Cartn_x")]
     if not blocks:
         raise ValueError("it holds no atoms with Cartesian coordinates (_atom_site.Cartn_x)")
     check_one_structure(

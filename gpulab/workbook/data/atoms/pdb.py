@@ -1,7 +1,6 @@
 """PDB files. Their element column is often missing or wrong, which misleads ASE, gemmi and OpenMM alike."""
 
 import re
-from pathlib import Path
 
 from ase import Atoms
 
@@ -9,6 +8,7 @@ from gpulab.workbook.data.atoms.box import set_box
 from gpulab.workbook.data.atoms.comments import ipi_units
 from gpulab.workbook.data.atoms.elements import elements
 from gpulab.workbook.data.atoms.sites import Site, one_location, without_virtual_sites
+from gpulab.workbook.data.files import File, text_of
 
 COORDINATES = ((30, 38), (38, 46), (46, 54))
 CELL = ((6, 15), (15, 24), (24, 33), (33, 40), (40, 47), (47, 54))
@@ -44,8 +44,8 @@ def parse_site(line: str, aligned: bool, unit: float) -> Site:
     )
 
 
-def load_pdb(path: Path) -> Atoms:
-    text = path.read_text(encoding="utf-8")
+def load_pdb(file: File) -> Atoms:
+    text = text_of(file)
     aligned = names_are_aligned(text)
     unit, cell_unit = ipi_units(text.partition("\n")[0] if text.startswith("TITLE") else "", default=1)
     sites: list[Site] = []

@@ -1,13 +1,17 @@
-"""VASP's POSCAR and CONTCAR files, through ASE."""
+"""VASP's POSCAR and CONTCAR files, through ASE.
 
+Alone, it would guess elements from the title, drop atoms that are not counted, and refuse a wrapped line of names.
+"""
+
+import io
 import itertools
 import re
-from pathlib import Path
 
 from ase import Atoms
 from ase.data import atomic_numbers
+from ase.io.vasp import read_vasp
 
-from gpulab.workbook.data.atoms.frames import first_frame, plain_exponents
+from gpulab.workbook.data.files import File, plain_exponents, text_of
 
 
 def symbols_in_title(title: str, counts: list[int]) -> list[str]:
@@ -28,8 +32,8 @@ def leading_counts(line: str) -> list[int]:
     return [int(word) for word in itertools.takewhile(str.isdecimal, line.split("!")[0].split())]
 
 
-def load_poscar(path: Path) -> Atoms:
-    text = path.read_text(encoding="utf-8")
+def load_poscar(file: File) -> Atoms:
+    text = text_of(file)
     lines = text.strip().split("\n")
     if re.match(r"\s*\n *[-\d. \t]+\n", text):  # a blank title, and then the scale
         lines.insert(0, "")
@@ -57,4 +61,4 @@ def load_poscar(path: Path) -> Atoms:
     if re.match(r"(\s*[-+.\d][-+.\deEdD]*(\s|$)){3}", after):
         raise ValueError(f"it has coordinates for more atoms than the {sum(counts):,} that it counts")
     lines = [*header, " ".join(symbols), " ".join(map(str, counts)), *body[:modes], *rows]
-    return first_frame([plain_exponents(line) for line in lines], "vasp")
+    return read_vasp(io.StringIO(plain_exponents("\n".join(lines))))

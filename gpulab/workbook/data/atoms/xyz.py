@@ -1,16 +1,17 @@
 """XYZ files: plain, extended, and as QM9 and Tinker write them."""
 
+import io
 import re
-from pathlib import Path
 
 from ase import Atoms
 from ase.cell import Cell
 from ase.data import atomic_numbers, chemical_symbols
+from ase.io.extxyz import read_xyz
 
 from gpulab.workbook.data.atoms.comments import ipi_cell, xyz_units
 from gpulab.workbook.data.atoms.elements import OFTEN_ONE_LETTER, elements
-from gpulab.workbook.data.atoms.frames import first_frame, plain_exponents
 from gpulab.workbook.data.atoms.sites import VIRTUAL, Site, warn_of_virtual, without_virtual_sites
+from gpulab.workbook.data.files import File, plain_exponents, text_of
 
 NUMBER = r"[-+]?\.?\d\S*"
 ATOM = re.compile(rf"\s*\w+(\s+{NUMBER}){{3}}")
@@ -105,7 +106,8 @@ def parse_xyz(comment: str, lines: list[str], count: int) -> Atoms:
         names = [row.split()[0] for row in rows]
         rows = [plain_row(row) for row in rows]
     is_extended = columns or re.search(r"Lattice\s*=", comment)  # ASE would try to parse free text too
-    atoms = first_frame([str(len(rows)), comment if is_extended else "", *rows, *lattice_rows], "extxyz")
+    frame = "\n".join([str(len(rows)), comment if is_extended else "", *rows, *lattice_rows, ""])
+    atoms = next(read_xyz(io.StringIO(frame), index=0))
     if (cell := ipi_cell(comment)) is not None:
         atoms.cell, atoms.pbc = cell, True
     unit, cell_unit = xyz_units(comment)
@@ -115,8 +117,8 @@ def parse_xyz(comment: str, lines: list[str], count: int) -> Atoms:
     return atoms
 
 
-def load_xyz(path: Path) -> Atoms:
-    header, *lines = path.read_text(encoding="utf-8").strip().split("\n")
+def load_xyz(file: File) -> Atoms:
+    header, *lines = text_of(file).strip().split("\n")
     if not (count := re.match(r"\d+(?!\S)", header)):
         raise ValueError(f"its first line must give the number of atoms, but is {header[:80]!r}")
     if is_tinker(lines):

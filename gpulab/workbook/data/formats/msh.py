@@ -1,11 +1,11 @@
 """Gmsh's MSH 2, 4.0 and 4.1. meshio ignores the tags that tie values to nodes and elements, so it is read here."""
 
 from collections import defaultdict
-from pathlib import Path
 
 import numpy as np
 
 from gpulab.workbook.data.cells import SHAPES, Block, Contents
+from gpulab.workbook.data.files import File
 from gpulab.workbook.data.formats.msh_sections import Numbers, sections_of
 
 Elements = dict[int, list[np.ndarray]]  # by type, tables with each element's tag and then its nodes' tags
@@ -109,8 +109,8 @@ def add_fields(contents: Contents, sections: list[Numbers], node_tags: np.ndarra
             contents.cell_data[name] = field
 
 
-def load_msh(path: Path) -> Contents:
-    version, sections = sections_of(path.read_bytes())
+def load_msh(file: File) -> Contents:
+    version, sections = sections_of(file.read())
     nodes = [read_nodes(numbers, version) for numbers in sections if numbers.name == "Nodes"]
     if not nodes:
         others = [numbers.name for numbers in sections if numbers.name == "ParametricNodes"]
@@ -124,6 +124,8 @@ def load_msh(path: Path) -> Contents:
                 shape, _ = shape_and_size(element_type)
                 table = np.concatenate(tables)
                 corners = rows_of(table[:, 1:][:, : SHAPES[shape].corners], node_tags)
+                if shape == "wedge":  # Gmsh turns its triangles the other way than VTK
+                    corners = corners[:, [0, 2, 1, 3, 5, 4]]
                 contents.blocks.append(Block(shape, corners, len(element_tags) + np.arange(len(table))))
                 element_tags = np.concatenate([element_tags, table[:, 0]])
     for numbers in sections:

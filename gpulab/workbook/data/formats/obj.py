@@ -2,16 +2,15 @@
 
 import re
 from collections import defaultdict
-from pathlib import Path
 
 import numpy as np
 
 from gpulab.workbook.data.cells import Block, Contents, polylines
-from gpulab.workbook.data.files import decode
+from gpulab.workbook.data.files import File, decode
 
 
-def load_obj(path: Path) -> Contents:
-    text = re.sub(r"#.*", "", decode(path.read_bytes()))
+def load_obj(file: File) -> Contents:
+    text = re.sub(r"#.*", "", decode(file.read()))
     points: list[list[float]] = []
     cells = defaultdict(list)  # by keyword and size
     fault = ""

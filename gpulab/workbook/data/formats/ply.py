@@ -1,10 +1,9 @@
 """PLY. Libraries split its points at texture seams, drop its edges, or refuse triangles beside quads."""
 
-from pathlib import Path
-
 import numpy as np
 
 from gpulab.workbook.data.cells import Block, Contents, polylines, split_cells
+from gpulab.workbook.data.files import File
 from gpulab.workbook.data.formats.ply_tables import Table, tables_of
 
 
@@ -33,8 +32,8 @@ def edge_blocks(edges: Table, cell: int) -> list[Block]:
     return [polylines(nodes.astype(np.int64), np.full(len(nodes), cell)) for nodes in tables]
 
 
-def load_ply(path: Path) -> Contents:
-    tables = tables_of(path.read_bytes())
+def load_ply(file: File) -> Contents:
+    tables = tables_of(file.read())
     if "vertex" not in tables:
         raise ValueError("it holds no points")
     point_data = tables["vertex"].numbers

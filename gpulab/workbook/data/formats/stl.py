@@ -1,12 +1,11 @@
 """STL, through trimesh. meshio misreads some."""
 
 import io
-from pathlib import Path
 
 import numpy as np
 
 from gpulab.workbook.data.cells import Block, Contents
-from gpulab.workbook.data.files import decode
+from gpulab.workbook.data.files import File, decode
 
 
 def welded_corners(solid: dict[str, np.ndarray]) -> np.ndarray:
@@ -20,10 +19,10 @@ def welded_corners(solid: dict[str, np.ndarray]) -> np.ndarray:
     return mesh.triangles.reshape(-1, 3)
 
 
-def load_stl(path: Path) -> Contents:
+def load_stl(file: File) -> Contents:
     import trimesh
 
-    content = path.read_bytes()
+    content = file.read()
     promised = 84 + 50 * int.from_bytes(content[80:84], "little")  # only its length marks a binary STL
     if len(content) != promised:
         decoded = decode(content)

@@ -2,13 +2,11 @@
 
 import re
 from collections import defaultdict
-from pathlib import Path
 
 import numpy as np
 
 from gpulab.workbook.data.cells import SHAPES, Block, Contents
-from gpulab.workbook.data.files import decode
-from gpulab.workbook.data.formats.vtk_cells import TURNED_WEDGE
+from gpulab.workbook.data.files import File, decode
 
 SHAPE_OF = {1: "vertex", 3: "line", 5: "triangle", 9: "quad", 10: "tetra", 12: "hexahedron", 13: "wedge", 14: "pyramid"}
 
@@ -36,8 +34,6 @@ def cell_blocks(lines: list[str]) -> list[Block]:
             raise ValueError(f"cells of type {number} are not supported")
         shape = SHAPE_OF[number]
         corners = columns(rows, 1, SHAPES[shape].corners or 0, np.int64)
-        if shape == "wedge":  # SU2 turns its triangles the other way, as VTK does
-            corners = corners[:, TURNED_WEDGE]
         blocks.append(Block(shape, corners, np.zeros(len(rows), np.int64)))
     return blocks
 
@@ -67,8 +63,8 @@ def load_zone(text: str, dimension: int) -> Contents:
     return zone
 
 
-def load_su2(path: Path) -> Contents:
-    text = re.sub(r"%.*|SEND_TO.*", "", decode(path.read_bytes()))  # SEND_TO parts a marker's count from its lines
+def load_su2(file: File) -> Contents:
+    text = re.sub(r"%.*|SEND_TO.*", "", decode(file.read()))  # SEND_TO parts a marker's count from its lines
     if not (dimension := re.search(r"NDIME\s*=\s*(\d+)", text)):
         raise ValueError("it has no NDIME line, so it is no SU2 mesh")
     zones = [zone for zone in re.split(r"IZONE.*", text) if "NPOIN" in zone]  # each counts its points from 0

@@ -1,72 +1,71 @@
-"""VTP, legacy VTK, and the VTU files that meshio cannot read, through pyvista."""
+"""VTU, VTP and legacy VTK, through pyvista. It is slow to import, so that waits for the first such file."""
 
-import importlib.util
+import contextlib
 import re
+import tempfile
 import warnings
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from gpulab.workbook.data.cells import Block, Contents, by_size
-from gpulab.workbook.data.files import decode, temporary_copy
-from gpulab.workbook.data.formats.pieces import join_pieces
-from gpulab.workbook.data.formats.vtk_cells import CORNER_ORDER, POLYHEDRON, TYPES_OF, unknown_types, vtk_blocks
-from gpulab.workbook.data.formats.vtk_xml import misfit_fields, piece_counts, plain_xml
+from gpulab.workbook.data.cells import Contents, check_corners
+from gpulab.workbook.data.files import File, decode
+from gpulab.workbook.data.formats.pieces import merge_pieces
+from gpulab.workbook.data.formats.vtk_cells import KNOWN_TYPES, blocks_of
+from gpulab.workbook.data.formats.vtk_xml import misfit_fields, plain_xml
 from gpulab.workbook.data.precision import fits_float32
 
-INSTALL = 'In a checkout: pip install ".[pyvista]"'
+if TYPE_CHECKING:
+    from pyvista import BaseReader, UnstructuredGrid
+
 # Of other warnings, some are all that VTK says of a file that is cut short.
 HARMLESS = re.compile("Could not locate key|higher than this reader supports|Reading file version")
-# Where points in text are declared as float32, and what declares them as float64.
+# Where points in text are declared as float32, and what declares them as float64. VTK would round them as it reads.
 XML_POINTS = (rb"(<Points>\s*<DataArray(?=[^>]*ascii)[^>]*?)Float32", rb"\1Float64")
 LEGACY_POINTS = (rb"(\n(?:POINTS|[XYZ]_COORDINATES)\s+\d+\s+)float\b", rb"\1double")
+FIELD_SECTION = re.compile(rb"\nFIELD(?=\s*\Z|\s+\D)")  # a field of that name has a number after it
 
 
-def has_pyvista() -> bool:
-    return importlib.util.find_spec("pyvista") is not None
-
-
-def needs_pyvista(what: str) -> str:
-    return f"{what} needs the extra gpulab[pyvista]. {INSTALL}"
-
-
-def read_grid(reader: Any, piece: int, pieces: int) -> Any:
+@contextlib.contextmanager
+def faults_raised() -> Iterator[None]:
     """VTK only reports a fault, and returns what it has read so far. So does `pyvista.read`."""
     import pyvista
 
     with pyvista.vtk_verbosity("off"), pyvista.VtkErrorCatcher(send_to_logging=False) as catcher:
-        reader.UpdatePiece(piece, pieces, 0)
+        yield
     if faults := [event for event in catcher.events if not HARMLESS.search(event.alert)]:
-        report = " ".join(faults[0].alert.replace(reader.GetFileName(), "").split())
-        raise ValueError(f"it is damaged or cut short. VTK reports: {report}")
+        report = re.sub(r"\S*copy\.vt[upk]", "", faults[0].alert)  # the copy's name would only confuse
+        raise ValueError(f"it is damaged or cut short. VTK reports: {' '.join(report.split())}")
+
+
+@contextlib.contextmanager
+def temporary_copy(content: bytes, suffix: str) -> Iterator[Path]:
+    with tempfile.TemporaryDirectory() as folder:
+        copy = Path(folder, "copy" + suffix)
+        copy.write_bytes(content)
+        yield copy
+
+
+def read_piece(reader: "BaseReader", piece: int = 0, pieces: int = 1) -> "UnstructuredGrid":
+    import pyvista
+
+    with faults_raised():
+        reader.reader.UpdatePiece(piece, pieces, 0)
     with warnings.catch_warnings(action="ignore"):  # of fields with too few rows, which are refused by name
-        loaded = pyvista.wrap(reader.GetOutputDataObject(0))
-        if not isinstance(loaded, pyvista.DataSet):
+        mesh = pyvista.wrap(reader.reader.GetOutputDataObject(0))
+        if not isinstance(mesh, pyvista.DataSet):
             raise ValueError("it holds no single mesh")
-        return loaded.cast_to_unstructured_grid()
+        if isinstance(mesh, pyvista.UnstructuredGrid):  # a cast would crash on one that has no cells
+            return mesh
+        return mesh.cast_to_unstructured_grid()
 
 
-def offsets_and_values(lists: Any) -> tuple[np.ndarray, np.ndarray]:
-    from vtkmodules.util.numpy_support import vtk_to_numpy
-
-    return vtk_to_numpy(lists.GetOffsetsArray()), vtk_to_numpy(lists.GetConnectivityArray())
-
-
-def polyhedron_blocks(grid: Any) -> list[Block]:
-    if grid.GetPolyhedronFaces() is None:
-        raise ValueError("its polyhedra have no faces")
-    cell_offsets, faces = offsets_and_values(grid.GetPolyhedronFaceLocations())
-    face_offsets, nodes = offsets_and_values(grid.GetPolyhedronFaces())
-    owners = np.arange(len(cell_offsets) - 1).repeat(np.diff(cell_offsets))
-    tables = by_size(nodes, face_offsets[faces], np.diff(face_offsets)[faces])
-    return [Block("polyhedron face", table, owners[chosen]) for table, chosen in tables]
-
-
-def contents_of(grid: Any) -> Contents:
-    contents = Contents(np.array(grid.points), cell_count=grid.n_cells)
+def contents_of(grid: "UnstructuredGrid", declared_float32: bool) -> Contents:
+    contents = Contents(np.array(grid.points))
+    if declared_float32 and fits_float32(contents.points):
+        contents.points = contents.points.astype(np.float32)
     for arrays, fields, rows in (
         (grid.point_data, contents.point_data, grid.n_points),
         (grid.cell_data, contents.cell_data, grid.n_cells),
@@ -81,86 +80,79 @@ def contents_of(grid: Any) -> Contents:
                 fields[name] = values
     if grid.n_cells == 0:
         return contents
-    types = np.asarray(grid.celltypes)
-    if unknown := unknown_types(types):
-        contents.cell_fault = f"cells of VTK's type {unknown[0]} are not supported"
-        return contents
-    contents.blocks = vtk_blocks(types, *offsets_and_values(grid.GetCells()))
-    if POLYHEDRON in types:
-        contents.blocks += polyhedron_blocks(grid)
-    return contents
-
-
-def load_with(reader: Any, content: bytes, pieces: int = 1) -> Contents:
-    """Each piece is read on its own. When VTK joins them, it gives later polyhedra the first piece's points."""
-    with temporary_copy(content, ".vtk") as copy:
-        reader.SetFileName(str(copy))
-        return join_pieces([contents_of(read_grid(reader, piece, pieces)) for piece in range(pieces)])
-
-
-def with_all_digits(load: Callable[[bytes], Contents], content: bytes, points: tuple[bytes, bytes]) -> Contents:
-    """The libraries round text to its declared float32 as they read. Round it only if the mesh keeps its shape."""
-    content, is_widened = re.subn(*points, content)
-    contents = load(content)
-    if is_widened and fits_float32(contents.points):
-        contents.points = contents.points.astype(np.float32)
+    if unknown := set(np.unique(grid.celltypes).tolist()) - KNOWN_TYPES:
+        contents.cell_fault = f"cells of VTK's type {min(unknown)} are not supported"
+    else:
+        contents.blocks = blocks_of(grid)
     return contents
 
 
 def load_xml(content: bytes, suffix: str) -> Contents:
-    from vtkmodules.vtkIOXML import vtkXMLPolyDataReader, vtkXMLUnstructuredGridReader
+    """Each piece is read on its own. When VTK's reader joins them, later polyhedra get the first piece's points."""
+    import pyvista
 
-    reader = vtkXMLPolyDataReader() if suffix == ".vtp" else vtkXMLUnstructuredGridReader()
-    contents = load_with(reader, content, max(len(piece_counts(content, "NumberOfPoints")), 1))
-    contents.field_faults |= misfit_fields(content)
+    content, widened = re.subn(*XML_POINTS, content)
+    with temporary_copy(content, suffix) as copy:
+        with faults_raised():
+            reader = pyvista.get_reader(copy)
+        misfits = misfit_fields(content)
+        for name in misfits:  # the mesh and the other fields can still be read
+            reader.disable_point_array(name)
+            reader.disable_cell_array(name)
+        count = reader.reader.GetNumberOfPieces()
+        pieces = [read_piece(reader, piece, count) for piece in range(count)]
+    pieces = [piece for piece in pieces if piece.n_points]
+    if len(pieces) == 1:
+        contents = contents_of(pieces[0], widened > 0)
+    else:
+        for piece in pieces:
+            check_corners(piece.cell_connectivity, piece.n_points)
+        contents = contents_of(pyvista.MultiBlock(pieces).combine(), widened > 0)
+        merge_pieces(contents, [piece.n_points for piece in pieces])
+    contents.field_faults |= misfits
     return contents
 
 
-def load_vtp(path: Path) -> Contents:
-    content = plain_xml(path.read_bytes(), "PolyData")
-    if not has_pyvista():
-        raise ValueError(needs_pyvista("a VTP file"))
-    return with_all_digits(partial(load_xml, suffix=".vtp"), content, XML_POINTS)
+def load_vtu(file: File) -> Contents:
+    return load_xml(plain_xml(file.read(), "UnstructuredGrid"), ".vtu")
 
 
-def load_legacy_vtk(path: Path) -> Contents:
-    content = path.read_bytes()
-    is_binary = re.match(rb"(?i).*\n.*\n\s*binary", content)  # the third line says which it is
-    if not is_binary:
-        content = decode(content).lstrip().encode() + b"\n"
-    if not content[:14].lower().startswith(b"# vtk datafile"):
-        raise ValueError("it does not start with '# vtk DataFile'")
-    if not has_pyvista():
-        raise ValueError(needs_pyvista("a legacy VTK file"))
-    from vtkmodules.vtkIOLegacy import vtkDataSetReader
-
-    reader = vtkDataSetReader()
-    for kind in ("Scalars", "ColorScalars", "Vectors", "Normals", "Tensors", "TCoords", "Fields"):
-        getattr(reader, f"ReadAll{kind}On")()  # or it keeps only the first field of each kind
-    if is_binary:
-        return load_with(reader, content)
-    return with_all_digits(partial(load_with, reader), content, LEGACY_POINTS)
+def load_vtp(file: File) -> Contents:
+    return load_xml(plain_xml(file.read(), "PolyData"), ".vtp")
 
 
-def save_with_pyvista(contents: Contents, path: Path) -> None:
-    """meshio cannot write polyhedra beside other cells."""
+def check_legacy_end(content: bytes) -> None:
+    """Refuse the two cuts that VTK does not report. It makes up an origin, and it crashes in some FIELD sections."""
+    from vtkmodules.vtkIOLegacy import vtkDataReader
+
+    if re.search(rb"\n(ORIGIN|SPACING).*\Z", content[-200:]):
+        raise ValueError("it is cut short")
+    header = b"\n".join(content[:1000].split(b"\n")[:3])
+    sections = list(FIELD_SECTION.finditer(content, len(header)))
+    if not sections:
+        return
+    start = sections[-1].end()
+    if b"STRUCTURED_GRID" in content[:1000] or content.find(b"_DATA ", len(header), start) < 0:
+        with temporary_copy(header + b"\n" + content[start:], ".vtk") as copy, faults_raised():
+            reader = vtkDataReader()  # read on its own, the section does no harm
+            reader.OpenVTKFile(str(copy))
+            reader.ReadHeader()
+            fields = reader.ReadFieldData()
+            reader.CloseVTKFile()
+        if fields is None:
+            raise ValueError("it is cut short in a FIELD section")
+
+
+def load_legacy_vtk(file: File) -> Contents:
     import pyvista
 
-    lists, types = [], []
-    faces: dict[int, list[np.ndarray]] = {}
-    for shape, corners, cells in contents.blocks:
-        number = POLYHEDRON if shape == "polyhedron face" else TYPES_OF[shape][0]
-        corners = corners[:, CORNER_ORDER.get(number, slice(None))]
-        counted = np.insert(corners, 0, corners.shape[1], axis=1)  # VTK puts its length before each list
-        if number == POLYHEDRON:
-            for cell, face in zip(cells.tolist(), counted, strict=True):
-                faces.setdefault(cell, []).append(face)
-        else:
-            lists.append(counted.ravel())
-            types += [number] * len(corners)
-    for own_faces in faces.values():
-        lists.append(np.concatenate([[1 + sum(map(len, own_faces)), len(own_faces)], *own_faces]))
-        types.append(POLYHEDRON)
-    grid = pyvista.UnstructuredGrid(np.concatenate(lists), np.array(types, np.uint8), contents.points)
-    grid.point_data.update(contents.point_data)
-    grid.save(path)
+    content, widened = file.read(), 0
+    if not re.match(rb"(?i).*\n.*\n\s*binary", content):  # the third line says which it is
+        content, widened = re.subn(*LEGACY_POINTS, decode(content).lstrip().encode() + b"\n")
+    if not content[:14].lower().startswith(b"# vtk datafile"):
+        raise ValueError("it does not start with '# vtk DataFile'")
+    check_legacy_end(content)
+    with temporary_copy(content, ".vtk") as copy:
+        with faults_raised():
+            reader = pyvista.get_reader(copy)
+        return contents_of(read_piece(reader), widened > 0)

@@ -1,7 +1,6 @@
 """VTU, VTP and legacy VTK. VTK itself writes the files, and says what their edges are."""
 
 import re
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +12,7 @@ from vtkmodules.vtkIOLegacy import vtkUnstructuredGridWriter
 from vtkmodules.vtkIOXML import vtkXMLUnstructuredGridWriter
 
 from gpulab.workbook import read_fields, read_mesh, read_points
+from tests.helpers import run_python
 from tests.workbook.data.mesh_edges import edges_between, edges_in, numbered_edges, saved
 from tests.workbook.data.saved_as import SAVED_AS, awkward_copy
 
@@ -38,11 +38,6 @@ FOAM_VTU = """<?xml version="1.0"?>
 <CellData><DataArray type="Float32" Name="p" format="ascii">10 20</DataArray></CellData>
 </Piece></UnstructuredGrid></VTKFile>
 """
-
-
-@pytest.fixture
-def hide_pyvista(monkeypatch):
-    return lambda: monkeypatch.setitem(sys.modules, "pyvista", None)
 
 
 def grid_of(cell_type):
@@ -103,21 +98,23 @@ def test_both_legacy_versions_with_polyhedra_beside_other_cells(tmp_path, versio
     assert_reads_as(tmp_path / "a.vtk", grid)
 
 
-@pytest.mark.parametrize("with_pyvista", [False, True])
-@pytest.mark.parametrize("header_bits", [32, 64])
-@pytest.mark.parametrize("compressor", ["None", "ZLib", "LZMA"])
-@pytest.mark.parametrize("mode", ["Ascii", "Binary", "Appended", "Raw"])
-def test_every_vtu_encoding(tmp_path, hide_pyvista, mode, compressor, header_bits, with_pyvista):
-    grid = grid_of("QUADRATIC_TETRA")
-    writer = vtkXMLUnstructuredGridWriter(file_name=str(tmp_path / "a.vtu"), header_type=header_bits)
+def save_vtu(path, grid, mode, compressor, header_bits=32):
+    writer = vtkXMLUnstructuredGridWriter(file_name=str(path), header_type=header_bits)
     getattr(writer, f"SetDataModeTo{mode.replace('Raw', 'Appended')}")()
     getattr(writer, f"SetCompressorTypeTo{compressor}")()
     writer.SetEncodeAppendedData(mode != "Raw")
     writer.SetInputData(grid)
     writer.Write()
+    return path.read_bytes()
+
+
+@pytest.mark.parametrize("header_bits", [32, 64])
+@pytest.mark.parametrize("compressor", ["None", "ZLib", "LZMA"])
+@pytest.mark.parametrize("mode", ["Ascii", "Binary", "Appended", "Raw"])
+def test_every_vtu_encoding(tmp_path, mode, compressor, header_bits):
+    grid = grid_of("QUADRATIC_TETRA")
+    save_vtu(tmp_path / "a.vtu", grid, mode, compressor, header_bits)
     expected = vtk_edges(grid)
-    if not with_pyvista:
-        hide_pyvista()
     mesh = read_mesh(tmp_path / "a.vtu")
     assert edges_in(mesh) == expected
     assert torch.equal(read_fields(tmp_path / "a.vtu", ["U"])["U"], mesh.points)
@@ -204,22 +201,6 @@ def test_the_two_sides_of_a_baffle_stay_apart(tmp_path):
     assert numbered_edges(mesh) == "0-1 0-2 1-2 2-6 2-7 3-4 3-5 4-5 6-7"
 
 
-@pytest.mark.parametrize("kind", ["VTP", "legacy VTK", "polyhedra", "old polyhedra", "several pieces", "prisms"])
-def test_without_pyvista_the_message_names_the_extra(tmp_path, hide_pyvista, kind):
-    path = tmp_path / {"VTP": "a.vtp", "legacy VTK": "a.vtk"}.get(kind, "a.vtu")
-    if kind == "several pieces":
-        save_as_pieces(path, [grid_of("TETRA")] * 2)
-    elif kind == "old polyhedra":
-        path.write_text(FOAM_VTU)
-    elif path.suffix == ".vtu":
-        grid_of("POLYHEDRON" if kind == "polyhedra" else "HEXAGONAL_PRISM").save(path)
-    else:
-        pyvista.Cube().save(path)
-    hide_pyvista()
-    with pytest.raises(ValueError, match=rf"Cannot read .*{path.name}: .*needs the extra gpulab\[pyvista\]"):
-        read_mesh(path)
-
-
 @pytest.mark.parametrize("binary", [False, True])
 @pytest.mark.parametrize("suffix", [".vtu", ".vtp", ".vtk"])
 def test_a_cut_file_is_refused_or_loses_nothing(tmp_path, capfd, suffix, binary):
@@ -241,6 +222,57 @@ def test_a_cut_file_is_refused_or_loses_nothing(tmp_path, capfd, suffix, binary)
         else:
             assert values[:, 0].tolist() == surface["p"].tolist()
     assert capfd.readouterr() == ("", "")
+
+
+def one_cube(kind):
+    cube = getattr(pyvista.ImageData(dimensions=(2, 2, 2), origin=(5, 6, 7)), kind)()
+    cube.clear_data()
+    cube.field_data["time"] = [1.5]
+    cube.point_data.set_array(np.arange(8, dtype=np.float32), "p")
+    return cube
+
+
+@pytest.mark.parametrize("compressor", ["None", "ZLib"])
+@pytest.mark.parametrize("mode", ["Ascii", "Binary", "Appended", "Raw"])
+def test_a_cut_vtu_is_refused_in_every_encoding(tmp_path, mode, compressor):
+    whole = save_vtu(path := tmp_path / "a.vtu", one_cube("cast_to_unstructured_grid"), mode, compressor).rstrip()
+    cuts = [whole[:length] for length in range(len(whole) - 1, 100, -11)]
+    if (end := whole.find(b"</AppendedData")) > 0:  # the end tags may be there all the same
+        cuts += [
+            whole[:length] + whole[end:]
+            for length in range(end - 4, whole.index(b"_", whole.index(b"<AppendedData")), -11)
+        ]
+    for content in cuts:
+        path.write_bytes(content)
+        with pytest.raises(ValueError, match="cut short"):
+            read_points(path)
+
+
+@pytest.mark.parametrize("binary", [False, True])
+@pytest.mark.parametrize("kind", ["copy", "cast_to_structured_grid", "cast_to_unstructured_grid"])
+def test_no_cut_in_a_legacy_file_crashes_vtk_or_changes_a_value(tmp_path, kind, binary):
+    cube = one_cube(kind)
+    cube.save(path := tmp_path / "a.vtk", binary=binary)
+    whole = path.read_bytes()
+    for length in range(len(whole) + 1):
+        path.write_bytes(whole[:length])
+        try:
+            assert read_points(path).tolist() == cube.points.tolist()
+            assert read_fields(path, "p")["p"][:, 0].tolist() == list(range(8))
+        except ValueError:
+            assert length < len(whole)
+
+
+@pytest.mark.parametrize(("values", "cause"), [("10", "has 1 values"), ("10 -inf", "has -inf")])
+def test_a_field_that_vtk_would_misread_leaves_the_mesh_readable(tmp_path, values, cause):
+    path = saved(tmp_path, "a.vtu", FOAM_VTU.replace("10 20", values))
+    assert len(read_mesh(path).points) == 5
+    with pytest.raises(ValueError, match=f"its field 'p' {cause}"):
+        read_fields(path, "p")
+
+
+def test_pyvista_is_imported_only_for_a_file_that_needs_it():
+    assert run_python("import sys, gpulab.workbook.data.paraview; print('pyvista' in sys.modules)").strip() == "False"
 
 
 @pytest.mark.parametrize(
