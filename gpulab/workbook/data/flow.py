@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import torch
 
-from gpulab.workbook.data.geometry import Mesh
+from gpulab.workbook.data.meshes import Mesh
 
 
 class Flow(NamedTuple):

@@ -55,6 +55,7 @@ def test_a_stray_byte_or_a_stale_name_changes_nothing(tmp_path, name, content):
 
 
 def test_the_example_in_the_docs_runs(tmp_path, monkeypatch):
+    import ase
     import meshio
 
     points = [[0.0, 0, 0], [1, 0, 0], [0, 1, 1]]
@@ -62,7 +63,9 @@ def test_the_example_in_the_docs_runs(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     case.write("car.stl")
     case.write("case.vtu")
+    ase.Atoms("CO", points[:2], cell=(5, 5, 5), pbc=True).write("POSCAR")
     results = {}
     exec(re.findall(r"```python\n(.*?)```", (ROOT / "docs/files.md").read_text(), re.DOTALL)[0], results)
     assert results["fields"]["U"].tolist() == results["mesh"].points.tolist() == points
     assert results["fields"]["p"].shape == (3, 1) and results["points"].shape == (3, 3)
+    assert results["numbers"].tolist() == [6, 8]

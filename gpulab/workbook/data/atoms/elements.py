@@ -1,4 +1,13 @@
-"""Elements from the names of atoms. CA is carbon in a protein and calcium on its own: the residue and bonds decide."""
+"""Elements from the names of atoms. CA is carbon in a protein and calcium on its own: the residue and bonds decide.
+
+Where a name fits a light element and a heavy one, the first of these rules that applies decides:
+
+1. A symbol in its proper case (Cu1), or in a HETATM name that starts in column 13, is heavy, unless it starts with H.
+2. The usual names in an amino acid or a sugar are light: CA in ALA, and HO2'.
+3. An atom whose bonds fit the light element, and are too short for the heavy one, is light.
+4. An ion in a residue of its own name is heavy, and so are CL, BR, FE, SE and SI.
+5. An atom with no bond that fits the light element is heavy, but refused if light atoms often have its name.
+"""
 
 import re
 from collections import defaultdict

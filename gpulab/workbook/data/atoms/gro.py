@@ -47,6 +47,4 @@ def load_gro(file: File) -> Atoms:
         raise ValueError(f"it is cut short: it promises {count:,} atoms, and {len(rows):,} lines follow")
     cell = parse_box("".join(lines[count : count + 1]).strip())
     sites = without_virtual_sites([parse_site(row) for row in rows])
-    if not sites:
-        return Atoms()
     return Atoms(elements(sites, cell), [site.position for site in sites], cell=cell, pbc=cell.lengths() > 0)

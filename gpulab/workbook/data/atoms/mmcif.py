@@ -38,8 +38,6 @@ def parse_mmcif(text: str) -> Atoms:
     sites = without_virtual_sites(one_location(list_sites(structure, blocks[0])))
     if unknown := [site for site in sites if site.stated == "X"]:
         raise ValueError(f"atom {unknown[0].name!r} in residue {unknown[0].residue!r} has no known element")
-    if not sites:
-        return Atoms()
     atoms = Atoms([gemmi.Element(site.stated).atomic_number for site in sites], [site.position for site in sites])
     other_name = gemmi.cif.as_string(blocks[0].find_value("_space_group.name_H-M_alt") or "?")
     set_box(atoms, sites, structure.cell.parameters, structure.spacegroup_hm or other_name)

@@ -61,8 +61,6 @@ def load_pdb(file: File) -> Atoms:
             sites.append(parse_site(line, aligned, unit))
 
     sites = without_virtual_sites(one_location(sites))
-    if not sites:
-        return Atoms()
     atoms = Atoms(positions=[site.position for site in sites])
     if cell_line:
         set_box(atoms, sites, numbers_in(cell_line, CELL), space_group=cell_line[54:66].strip())

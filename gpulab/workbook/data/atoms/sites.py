@@ -90,5 +90,7 @@ def warn_of_virtual(names: list[str]) -> None:
 def without_virtual_sites(sites: list[Site]) -> list[Site]:
     named = itertools.chain.from_iterable(map(named_as_virtual, residues(sites)))
     virtual = {index for index, is_virtual in enumerate(named) if is_virtual} | drude_particles(sites)
+    if len(virtual) == len(sites):
+        raise ValueError("it holds no atoms")
     warn_of_virtual([sites[index].name for index in virtual])
     return [site for index, site in enumerate(sites) if index not in virtual]

@@ -46,7 +46,7 @@ def parse_tinker(lines: list[str], count: int) -> Atoms:
 
 
 def symbol_of(word: str) -> str:
-    """From a symbol, an atomic number or a label such as C12."""
+    """From a symbol, an atomic number or a label such as C12. ASE's X stays, and gets the number 0."""
     if word.isdecimal() and int(word) < len(chemical_symbols):
         return chemical_symbols[int(word)]
     if word in ("D", "T"):

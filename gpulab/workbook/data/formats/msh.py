@@ -12,7 +12,7 @@ Elements = dict[int, list[np.ndarray]]  # by type, tables with each element's ta
 
 
 def shape_and_size(element_type: int) -> tuple[str, int]:
-    """From meshio's names, such as `tetra` and `tetra10`."""
+    """From meshio's table of Gmsh's types, with names such as `tetra` and `tetra10`."""
     from meshio.gmsh import gmsh_to_meshio_type
 
     if element_type not in gmsh_to_meshio_type:

@@ -1,4 +1,4 @@
-"""STL, through trimesh. meshio misreads some."""
+"""STL, through trimesh. Alone, it would drop a solid that is cut short, and merge a tiny mesh into one point."""
 
 import io
 
@@ -9,7 +9,7 @@ from gpulab.workbook.data.files import File, decode
 
 
 def welded_corners(solid: dict[str, np.ndarray]) -> np.ndarray:
-    """Close the seams whose two sides differ only by rounding, as sin(0) and sin(2 pi) do."""
+    """Close the seams whose two sides differ only by rounding, as sin(0) and sin(2 pi) do, in one of several solids."""
     import trimesh
 
     mesh = trimesh.Trimesh(solid["vertices"], solid["faces"], process=False)

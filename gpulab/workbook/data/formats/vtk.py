@@ -135,9 +135,8 @@ def check_legacy_end(content: bytes) -> None:
     if b"STRUCTURED_GRID" in content[:1000] or content.find(b"_DATA ", len(header), start) < 0:
         with temporary_copy(header + b"\n" + content[start:], ".vtk") as copy, faults_raised():
             reader = vtkDataReader()  # read on its own, the section does no harm
-            reader.OpenVTKFile(str(copy))
-            reader.ReadHeader()
-            fields = reader.ReadFieldData()
+            is_open = reader.OpenVTKFile(str(copy)) and reader.ReadHeader(str(copy))
+            fields = reader.ReadFieldData() if is_open else None
             reader.CloseVTKFile()
         if fields is None:
             raise ValueError("it is cut short in a FIELD section")

@@ -29,25 +29,20 @@ def plain_xml(content: bytes, kind: str) -> bytes:
     return content
 
 
-def stored_bytes(root: ElementTree.Element, encoded: bytes | memoryview, is_raw: bool) -> int:
-    """A binary array's size, from the counts at its start. Compressed, it has equal blocks and a shorter last one."""
+def leading_counts(root: ElementTree.Element, encoded: bytes | memoryview, is_raw: bool = False) -> np.ndarray:
+    """A binary array starts with its size. A compressed one has equal blocks and a shorter last one: it starts with
+    their number, those two sizes, and each block's size as stored."""
     word = np.dtype(root.get("header_type", "UInt32").lower())
     word = word.newbyteorder(">" if root.get("byte_order") == "BigEndian" else "<")
-    count = 3 if root.get("compressor") else 1
-    stretch = 1 if is_raw else 4 / 3
 
-    def check_room(size: int) -> None:
-        """VTK would read on into the end tags, and may crash on what it finds there."""
-        if len(encoded) < stretch * (count * word.itemsize + size):
-            raise ValueError("an array's data is cut short")
+    def first(count: int) -> np.ndarray:
+        try:
+            start = encoded if is_raw else base64.b64decode(encoded[: 4 * math.ceil(count * word.itemsize / 3)])
+            return np.frombuffer(start, word, count)
+        except ValueError:
+            raise ValueError("an array's data is damaged or cut short") from None
 
-    check_room(0)
-    start = encoded if is_raw else base64.b64decode(encoded[: 4 * math.ceil(count * word.itemsize / 3)])
-    if count == 1:
-        check_room(size := int(np.frombuffer(start, word, count)[0]))
-        return size
-    blocks, size, last = np.frombuffer(start, word, count).tolist()
-    return blocks * size - (size - last if last else 0)
+    return first(3 + int(first(1)[0])) if root.get("compressor") else first(1)
 
 
 def misfit_fields(content: bytes) -> dict[str, str]:
@@ -55,11 +50,15 @@ def misfit_fields(content: bytes) -> dict[str, str]:
     appended = re.search(rb"<AppendedData[^>]*>\s*_?", content)
     head = content[: appended.start()] + b"</VTKFile>" if appended else content
     root = ElementTree.parse(io.BytesIO(head)).getroot()  # `fromstring` stops at 2 GB
-    sizes = {}
+    counts = {}
     if appended:
-        data = memoryview(content)[appended.end() : content.rfind(b"</AppendedData")]
+        data, is_raw = memoryview(content)[appended.end() : content.rfind(b"</AppendedData")], b"raw" in appended[0]
         for array in root.iterfind(".//Piece//DataArray[@format='appended']"):
-            sizes[array] = stored_bytes(root, data[int(array.get("offset", 0)) :], is_raw=b"raw" in appended[0])
+            rest = data[int(array.get("offset", 0)) :]
+            counts[array] = own = leading_counts(root, rest, is_raw)
+            stored = own.nbytes + sum(own.tolist()[3 if root.get("compressor") else 0 :])
+            if len(rest) < stored * (1 if is_raw else 4 / 3):  # VTK would read on into the end tags, and may crash
+                raise ValueError("its appended data is cut short")
 
     def fault_of(array: ElementTree.Element, declared: int) -> str:
         text = "".join([array.text or "", *(key.tail or "" for key in array)])
@@ -68,7 +67,11 @@ def misfit_fields(content: bytes) -> dict[str, str]:
                 return "has -inf or Infinity as text, which VTK misreads: save the file in binary"
             found = len(text.split())
         else:
-            size = sizes[array] if array in sizes else stored_bytes(root, "".join(text.split()).encode(), is_raw=False)
+            own = counts[array] if array in counts else leading_counts(root, "".join(text.split()).encode())
+            size = int(own[0])
+            if root.get("compressor"):
+                blocks, block, last = own[:3].tolist()
+                size = blocks * block - (block - last if last else 0)
             found = size // np.dtype(array.get("type", "").lower()).itemsize
         return f"has {found:,} values, and its header declares {declared:,}" if found != declared else ""
 

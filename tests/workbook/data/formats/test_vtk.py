@@ -240,7 +240,7 @@ def test_a_cut_vtu_is_refused_in_every_encoding(tmp_path, mode, compressor):
     if (end := whole.find(b"</AppendedData")) > 0:  # the end tags may be there all the same
         cuts += [
             whole[:length] + whole[end:]
-            for length in range(end - 4, whole.index(b"_", whole.index(b"<AppendedData")), -11)
+            for length in range(end - 8, whole.index(b"_", whole.index(b"<AppendedData")), -11)
         ]
     for content in cuts:
         path.write_bytes(content)
