@@ -85,6 +85,10 @@ class MeshGraphNet(RecordsSettings):
     `backend` is `"dgl"`, `"pyg"` or `"fused"`: all share one `state_dict`. `norm` is called with the
     width. `low_memory` keeps the inputs of only a few blocks, and runs the blocks again in the backward pass.
     `activation` is `"relu"` or `"silu"`, and `aggregation` `"sum"` or `"mean"`: a `state_dict` records both.
+
+    The mean is zero for a node without edges. A norm that is not known to treat each row on its own gets all the edges
+    at once, which is slower on a CPU. An eager call compares the edges with the last call's, which costs a host wait.
+    With torch 2.10, a `low_memory` model with float16 weights compiles only without `fullgraph=True`.
     """
 
     def __init__(
@@ -127,6 +131,8 @@ class MeshGraphNet(RecordsSettings):
         """An equal model with copies of the weights of PhysicsNeMo's `MeshGraphNet`, on its device and in its dtype.
 
         `options` are `backend`, `norm` and `low_memory`, which is on by default if `model` has checkpoint segments.
+        The training mode, `eps` and frozen parameters are kept. Hooks, parametrizations, tied weights, a subclass with
+        its own `forward`, and any design that this class cannot equal are refused.
         """
         arguments, mlps = read_model(model)
         for name, value in arguments.items():

@@ -69,6 +69,8 @@ class SchNet(RecordsSettings):
 
     `neighbors` replaces the search. It is called as `neighbors(positions, cell=cell, batch=batch)`, with `pbc` too
     if that is given, and returns an object with `edge_index` and `distances` of every pair in both directions.
+    A search other than ours is checked against brute force at each call, on a sample of a large system's atoms, and to
+    within 1% of the cutoff. Under `vmap`, the list needs `max_pairs`.
     """
 
     def __init__(

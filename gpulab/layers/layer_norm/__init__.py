@@ -47,6 +47,8 @@ class LayerNorm(torch.nn.LayerNorm):
 
     `backend="auto"` uses Transformer Engine for large inputs where it can serve, else torch. A back end asked
     for by name (`"transformer_engine"`, `"triton"`, `"torch"`) raises `RuntimeError` when it cannot run.
+    Transformer Engine is tried on a few rows at the first call for each width and dtype. For half-precision input on
+    CUDA, its kernel and torch's round the parameters to that dtype. `torch.jit.trace` always records torch's ops.
     """
 
     def __init__(

@@ -119,6 +119,7 @@ def compare(
     Running out of memory (or of `memory_budget` bytes) is recorded, and so is any other
     error with `keep_going`. `memory` adds one call that measures the peak, and that is timed only if
     `repeats` is 0. The budget is checked in an untimed first call, and compiling does not count against it.
+    On a CPU, running out of memory can be caught only under Linux.
     """
     if repeats < (0 if memory else 1) or warmup < 0:
         raise ValueError(f"repeats must be at least 1 and warmup at least 0, got {repeats} and {warmup}")
