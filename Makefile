@@ -12,7 +12,7 @@ unexport PYTHONDONTWRITEBYTECODE
 WORKERS ?= $(if $(shell command -v nvidia-smi),0,2)
 PYTEST := $(BIN)/pytest -n $(WORKERS) --dist loadfile --no-loadscope-reorder
 
-.PHONY: lab install test test-pretend-gpu gpu-report test-oldest lint hooks site lock notebooks tables
+.PHONY: lab install test test-quick test-pretend-gpu gpu-report test-oldest lint hooks site lock notebooks tables
 
 lab: $(VENV)/installed
 	$(BIN)/gpulab lab . -- $(LAB_FLAGS)
@@ -21,6 +21,10 @@ install: $(VENV)/installed $(ENGINE_PYTHON)/installed $(PEERS)/installed
 
 test: install
 	$(PYTEST) --nbval $(PYTEST_FLAGS)
+
+# For use while working: no lessons, and none of the tests that conftest.py finds slow.
+test-quick: install
+	$(PYTEST) -m "not slow" tests $(PYTEST_FLAGS)
 
 # The CUDA tests and the lessons, on CPU tensors that are held to a GPU's rules. For one part: PARTS=tests
 PARTS ?= notebooks tests

@@ -1,10 +1,13 @@
 """Settings shared by the unit tests and by nbval."""
 
+import functools
 import gc
 import importlib.util
+import inspect
 import os
+import re
 import sys
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 
 # torch's threads spin while they wait for each other. On a busy machine, they then take the core from the thread that
 # they are waiting for. torch reads this when it is imported, and the lessons' kernels inherit it.
@@ -132,7 +135,25 @@ def uses_cuda(item: pytest.Item) -> bool:
     return by_parameter or "cuda" in getattr(item, "fixturenames", ())
 
 
+# What takes seconds: a new process, real data, the peers, torch's compiler, and compiling a kernel for each slip.
+SLOW_NAMES = {"run_python", "subprocess", "run_ranks", "real_data", "peers", "torch.compile", "assert_slip_is_named"}
+
+
+@functools.cache
+def names_in(function: Callable[..., object]) -> set[str]:
+    source = inspect.getsource(function)
+    return {*re.findall(r"\w+", source), *re.findall(r"\w+\.\w+", source)}
+
+
+def is_slow(item: pytest.Function) -> bool:
+    """It uses one of those names, or is the run in lockstep of a test that also runs on the CPU."""
+    in_lockstep = hasattr(item, "callspec") and item.callspec.params.get("every_build") == "lockstep"
+    return in_lockstep or not SLOW_NAMES.isdisjoint([*item.fixturenames, *names_in(item.function)])
+
+
 def pytest_itemcollected(item: pytest.Item) -> None:
+    if isinstance(item, pytest.Function) and is_slow(item):
+        item.add_marker("slow")
     if uses_cuda(item):
         item.add_marker("cuda")
     if hasattr(item, "cell"):
@@ -142,6 +163,7 @@ def pytest_itemcollected(item: pytest.Item) -> None:
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", "cuda: runs on a GPU. Tests get it by using the fixture of that name.")
     config.addinivalue_line("markers", "lesson: a cell of a notebook.")
+    config.addinivalue_line("markers", "slow: left out of `make test-quick`. Most get it from `is_slow`.")
 
 
 def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:

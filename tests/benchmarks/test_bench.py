@@ -60,6 +60,7 @@ def test_each_benchmark_runs(tmp_path, monkeypatch, capsys, device, name, only):
     assert main(["bench", name, "--output", str(output)]) == 1 and load_results(output) == results
 
 
+@pytest.mark.slow
 def test_counted_work_is_printed_and_saved_beside_the_peers(cuda_compiler, tmp_path, monkeypatch, capsys):
     uniform, water = ball_query.uniform, bundled_structure("tip3p")
     water = water._replace(numbers=water.numbers[:300], positions=water.positions[:300])

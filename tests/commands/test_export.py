@@ -101,6 +101,7 @@ for module in (pasted, gpulab):
     assert run_python(code, cwd=tmp_path) == "2\n2\n"  # the CPU path sorts the points once, and not the queries
 
 
+@pytest.mark.slow
 def test_all_pasted_twice_into_a_notebook_beside_the_package(tmp_path):
     checks = "\n".join(CHECKS.values())
     cells = [

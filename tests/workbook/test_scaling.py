@@ -47,6 +47,7 @@ def start_two_ranks(checkpoint, device, steps):
     return subprocess.Popen(command, cwd=ROOT, env=os.environ | loopback, stdout=subprocess.PIPE, text=True)
 
 
+@pytest.mark.slow
 def test_two_ranks_equal_one_process_and_resume_after_one_dies(tmp_path, device):
     if device.type == "cuda" and torch.cuda.device_count() < 2:
         pytest.skip("needs two GPUs")

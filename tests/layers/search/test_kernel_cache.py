@@ -41,6 +41,7 @@ def sound_cache(tmp_path_factory):
     return cache
 
 
+@pytest.mark.slow
 def test_a_file_in_place_of_the_folder(tmp_path):
     (cache := tmp_path / "cache").touch()
     search, own_kernel = attempt_with(cache)
@@ -55,6 +56,7 @@ def test_a_lessons_first_line_says_so_too(tmp_path, first_line):
     assert "Set WARP_CACHE_PATH" in run_python(code, WARP_CACHE_PATH=str(cache))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("pattern", ["*.o", "*.meta"])
 def test_files_that_were_cut_short(sound_cache, tmp_path, pattern):
     cache = shutil.copytree(sound_cache, tmp_path / "cache")
