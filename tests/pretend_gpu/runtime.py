@@ -26,11 +26,11 @@ class CUDAGraph:
 
 @contextlib.contextmanager
 def capturing(graph):
-    graph.launches, pool = [], weakref.WeakSet()
-    with changed(launches=graph.launches, pool=pool, stream=Stream()):
+    graph.launches, graph.pool = [], set()  # it keeps its memory, which its launches know only by address
+    with changed(launches=graph.launches, pool=graph.pool, stream=Stream()):
         yield
     with _disable_current_modes():
-        for storage in pool:  # a real capture runs nothing, so its results hold no values before the first replay
+        for storage in graph.pool:  # a real capture runs nothing, so its results hold no values before a replay
             storage.fill_(0)
 
 
