@@ -11,7 +11,8 @@ from gpulab.short.ball_query import ball_query
 from gpulab.short.neighbor_list import neighbor_list
 from gpulab.workbook import check_ball_query, check_neighbors, check_periodic_neighbors, read_structure
 from tests.helpers import cloud, on_side_stream, rand, real_data
-from tests.layers import test_ball_query, test_neighbor_list
+from tests.layers.ball_query import test_ball_query
+from tests.layers.neighbor_list import test_neighbor_list
 
 
 @pytest.mark.parametrize("case", sorted(test_ball_query.CASES.keys() - {"two dimensions", "radius zero"}))
