@@ -71,11 +71,12 @@ def format_of(path: Path, formats: Collection[str]) -> str:
 
 def cause_of(error: Exception, kind: str) -> str:
     """Our own refusals are plain ValueErrors. A library's error may have any type, and no message."""
-    if type(error) is ValueError and str(error):
-        return str(error)
+    message = re.sub("^string:", "line ", str(error))  # how gemmi names a place in a text
+    if type(error) is ValueError and message:
+        return message
     if isinstance(error, OSError) and error.strerror:
         return error.strerror
-    detail = f"{type(error).__name__}: {error}" if str(error) else type(error).__name__
+    detail = f"{type(error).__name__}: {message}" if message else type(error).__name__
     return f"not a valid {kind} file ({detail})"
 
 
