@@ -132,7 +132,7 @@ def check_legacy_end(content: bytes) -> None:
     if not sections:
         return
     start = sections[-1].end()
-    if b"STRUCTURED_GRID" in content[:1000] or content.find(b"_DATA ", len(header), start) < 0:
+    if b" STRUCTURED_GRID" in content[:1000] or content.find(b"_DATA ", len(header), start) < 0:
         with temporary_copy(header + b"\n" + content[start:], ".vtk") as copy, faults_raised():
             reader = vtkDataReader()  # read on its own, the section does no harm
             is_open = reader.OpenVTKFile(str(copy)) and reader.ReadHeader(str(copy))
