@@ -109,6 +109,8 @@ def load_xml(content: bytes, suffix: str) -> Contents:
             check_corners(piece.cell_connectivity, piece.n_points)
         contents = contents_of(pyvista.MultiBlock(pieces).combine(), widened > 0)
         merge_pieces(contents, [piece.n_points for piece in pieces])
+        if fault := misfits.get("vtkGhostType"):
+            misfits |= dict.fromkeys(contents.cell_data, f"may count ghost cells twice, since vtkGhostType {fault}")
     contents.field_faults |= misfits
     return contents
 
@@ -121,25 +123,21 @@ def load_vtp(file: File) -> Contents:
     return load_xml(plain_xml(file.read(), "PolyData"), ".vtp")
 
 
-def check_legacy_end(content: bytes) -> None:
-    """Refuse the two cuts that VTK does not report. It makes up an origin, and it crashes in some FIELD sections."""
+def check_field_sections(content: bytes) -> None:
+    """VTK crashes on a faulty FIELD section, unless it is point or cell data of anything but a structured grid."""
     from vtkmodules.vtkIOLegacy import vtkDataReader
 
-    if re.search(rb"\n(ORIGIN|SPACING).*\Z", content[-200:]):
-        raise ValueError("it is cut short")
     header = b"\n".join(content[:1000].split(b"\n")[:3])
-    sections = list(FIELD_SECTION.finditer(content, len(header)))
-    if not sections:
-        return
-    start = sections[-1].end()
-    if b" STRUCTURED_GRID" in content[:1000] or content.find(b"_DATA ", len(header), start) < 0:
-        with temporary_copy(header + b"\n" + content[start:], ".vtk") as copy, faults_raised():
+    for section in FIELD_SECTION.finditer(content, len(header)):
+        if b" STRUCTURED_GRID" not in content[:1000] and content.find(b"_DATA ", len(header), section.end()) >= 0:
+            return
+        with temporary_copy(header + b"\n" + content[section.end() :], ".vtk") as copy, faults_raised():
             reader = vtkDataReader()  # read on its own, the section does no harm
             is_open = reader.OpenVTKFile(str(copy)) and reader.ReadHeader(str(copy))
             fields = reader.ReadFieldData() if is_open else None
             reader.CloseVTKFile()
         if fields is None:
-            raise ValueError("it is cut short in a FIELD section")
+            raise ValueError("it is damaged or cut short in a FIELD section")
 
 
 def load_legacy_vtk(file: File) -> Contents:
@@ -150,7 +148,9 @@ def load_legacy_vtk(file: File) -> Contents:
         content, widened = re.subn(*LEGACY_POINTS, decode(content).lstrip().encode() + b"\n")
     if not content[:14].lower().startswith(b"# vtk datafile"):
         raise ValueError("it does not start with '# vtk DataFile'")
-    check_legacy_end(content)
+    if re.search(rb"\n(ORIGIN|SPACING).*\Z", content[-200:]):  # VTK would make up the rest
+        raise ValueError("it is cut short")
+    check_field_sections(content)
     with temporary_copy(content, ".vtk") as copy:
         with faults_raised():
             reader = pyvista.get_reader(copy)

@@ -31,7 +31,7 @@ CORNER_ORDER = {8: [0, 1, 3, 2], 11: [0, 1, 3, 2, 4, 5, 7, 6]}  # pixels and vox
 
 def blocks_of_type(number: int, nodes: np.ndarray, cells: np.ndarray) -> list[Block]:
     size = nodes.shape[1]
-    if number == EMPTY or size == 0:
+    if number == EMPTY:
         return []
     if number == POLY_VERTEX:
         return [Block("vertex", nodes.reshape(-1, 1), cells.repeat(size))]

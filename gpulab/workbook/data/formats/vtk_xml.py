@@ -4,6 +4,7 @@ import base64
 import io
 import math
 import re
+from collections import Counter
 from xml.etree import ElementTree
 
 import numpy as np
@@ -11,6 +12,7 @@ import numpy as np
 from gpulab.workbook.data.files import decode
 
 RAW_DATA = re.compile(rb"<AppendedData\s+encoding\s*=\s*[\"']raw[\"']\s*>\s*_")
+KINDS_OF_ROWS = {"PointData": ["Points"], "CellData": ["Cells", "Verts", "Lines", "Strips", "Polys"]}
 
 
 def plain_xml(content: bytes, kind: str) -> bytes:
@@ -26,6 +28,8 @@ def plain_xml(content: bytes, kind: str) -> bytes:
     content = text.encode() + content[raw.end() :] if raw else text.encode()
     if not re.search(rb"</VTKFile\s*>", content):
         raise ValueError("it is cut short: it does not end in </VTKFile>")
+    if negative := re.search(r"(NumberOf\w+)\s*=\s*[\"']\s*-", text):  # VTK would crash
+        raise ValueError(f"its {negative[1]} is negative")
     return content
 
 
@@ -45,6 +49,34 @@ def leading_counts(root: ElementTree.Element, encoded: bytes | memoryview, is_ra
     return first(3 + int(first(1)[0])) if root.get("compressor") else first(1)
 
 
+def text_in(array: ElementTree.Element) -> str:
+    return "".join([array.text or "", *(key.tail or "" for key in array)])
+
+
+def are_numbers(words: list[str]) -> bool:
+    """VTK would read Fortran's 1.0-100 as two numbers, and so shift all that follow."""
+    try:
+        np.array(words, float)
+    except ValueError:
+        return False
+    return True
+
+
+def unlike_fields(pieces: list[list[ElementTree.Element]]) -> dict[str, str]:
+    """VTK pairs the pieces' fields by their order, and fills a missing one with whatever is in memory."""
+    layouts = [
+        {array.get("Name", ""): (array.get("type"), array.get("NumberOfComponents", "1")) for array in arrays}
+        for arrays in pieces
+    ]
+    counts = Counter(name for layout in layouts for name in layout)
+    faults = {name: "is missing from some pieces" for name, count in counts.items() if count < len(pieces)}
+    shared = [[(name, kind) for name, kind in layout.items() if name not in faults] for layout in layouts]
+    for alike in zip(*shared, strict=True):
+        if len(set(alike)) > 1:
+            faults |= {name: "has another type or place in some pieces" for name, _ in alike}
+    return faults
+
+
 def misfit_fields(content: bytes) -> dict[str, str]:
     """What is wrong with each field that VTK would misread. It keeps the start of one that is too long."""
     appended = re.search(rb"<AppendedData[^>]*>\s*_?", content)
@@ -61,11 +93,15 @@ def misfit_fields(content: bytes) -> dict[str, str]:
                 raise ValueError("its appended data is cut short")
 
     def fault_of(array: ElementTree.Element, declared: int) -> str:
-        text = "".join([array.text or "", *(key.tail or "" for key in array)])
+        if not declared or not re.fullmatch(r"(U?Int|Float)\d+", array.get("type", "")):
+            return ""
+        text = text_in(array)
         if array.get("format", "ascii") == "ascii":
             if "-inf" in text.lower() or "infinity" in text.lower():
                 return "has -inf or Infinity as text, which VTK misreads: save the file in binary"
-            found = len(text.split())
+            if not are_numbers(words := text.split()):
+                return "has something other than numbers"
+            found = len(words)
         else:
             own = counts[array] if array in counts else leading_counts(root, "".join(text.split()).encode())
             size = int(own[0])
@@ -75,14 +111,18 @@ def misfit_fields(content: bytes) -> dict[str, str]:
             found = size // np.dtype(array.get("type", "").lower()).itemsize
         return f"has {found:,} values, and its header declares {declared:,}" if found != declared else ""
 
+    for array in root.iterfind(".//Points/DataArray[@format='ascii']"):
+        if not are_numbers(text_in(array).split()):
+            raise ValueError("its points have something other than numbers")
+
     faults = {}
-    for piece in root.iter("Piece"):
-        points = int(piece.get("NumberOfPoints", 0))
-        cells = sum(int(piece.get(f"NumberOf{kind}", 0)) for kind in ("Cells", "Verts", "Lines", "Strips", "Polys"))
-        for section, rows in (("PointData", points), ("CellData", cells)):
-            for array in piece.iterfind(f"{section}/DataArray"):
-                declared = rows * int(array.get("NumberOfComponents") or 1)
-                is_numeric = re.fullmatch(r"(U?Int|Float)\d+", array.get("type", ""))
-                if declared and is_numeric and (fault := fault_of(array, declared)):
-                    faults[array.get("Name", "")] = fault
+    for section, kinds in KINDS_OF_ROWS.items():
+        pieces = []
+        for piece in root.iter("Piece"):
+            if rows := sum(int(piece.get(f"NumberOf{kind}", 0)) for kind in kinds):
+                pieces.append(piece.findall(f"{section}/DataArray"))
+                for array in pieces[-1]:
+                    if fault := fault_of(array, rows * int(array.get("NumberOfComponents") or 1)):
+                        faults[array.get("Name", "")] = fault
+        faults |= unlike_fields(pieces)
     return faults

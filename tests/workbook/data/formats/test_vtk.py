@@ -263,7 +263,15 @@ def test_no_cut_in_a_legacy_file_crashes_vtk_or_changes_a_value(tmp_path, kind, 
             assert length < len(whole)
 
 
-@pytest.mark.parametrize(("values", "cause"), [("10", "has 1 values"), ("10 -inf", "has -inf")])
+@pytest.mark.parametrize(
+    ("values", "cause"),
+    [
+        ("10", "has 1 values"),
+        ("10 -inf", "has -inf"),
+        ("1.0-100 20", "has something other"),
+        ("**** 20", "has something other"),
+    ],
+)
 def test_a_field_that_vtk_would_misread_leaves_the_mesh_readable(tmp_path, values, cause):
     path = saved(tmp_path, "a.vtu", FOAM_VTU.replace("10 20", values))
     assert len(read_mesh(path).points) == 5
@@ -296,3 +304,57 @@ def test_a_refusal_names_its_cause(tmp_path, name, content, cause):
 def test_a_harmless_warning_of_vtk_is_no_damage(name, points, edges):
     mesh = read_mesh(Path(__file__).parents[1] / "files" / name)
     assert (len(mesh.points), mesh.edge_index.shape[1]) == (points, 2 * edges)
+
+
+@pytest.mark.parametrize(
+    "old, new, cause",
+    [
+        (" 1 1 1<", " 1 1.0-100 1<", "its points have something other than numbers"),
+        (">4 8<", ">0 4 8<", "a tetra has only 0 points"),
+        ('Cells="2"', 'Cells="-2"', "NumberOfCells is negative"),
+    ],
+)
+def test_a_mesh_that_vtk_would_misread_or_crash_on_is_refused(tmp_path, old, new, cause):
+    with pytest.raises(ValueError, match=cause):
+        read_mesh(saved(tmp_path, "a.vtu", FOAM_VTU.replace(old, new)))
+
+
+@pytest.mark.parametrize("kind", ["copy", "cast_to_structured_grid", "cast_to_rectilinear_grid"])
+def test_a_wrong_count_in_an_early_field_section_is_refused(tmp_path, kind):
+    one_cube(kind).save(path := tmp_path / "a.vtk", binary=False)
+    path.write_text(path.read_text().replace("FieldData 1\ntime", "FieldData 2\ntime"))
+    with pytest.raises(ValueError, match="damaged or cut short"):
+        read_points(path)
+
+
+def triangle_with(shift, **fields):
+    triangle = pyvista.PolyData(np.eye(3) + shift, faces=[3, 0, 1, 2])
+    for name, value in fields.items():
+        triangle.point_data.set_array(np.full(3, value), name)
+    return triangle
+
+
+@pytest.mark.parametrize("q_is_in_first", [False, True])
+def test_a_field_that_one_piece_lacks_is_refused_and_spoils_no_other(tmp_path, q_is_in_first):
+    pieces = [triangle_with(0, q=7.0, p=1.0), triangle_with(5, p=1.0)]
+    path = save_as_pieces(tmp_path / "a.vtp", pieces if q_is_in_first else pieces[::-1])
+    assert read_fields(path, "p")["p"].tolist() == [[1]] * 6
+    with pytest.raises(ValueError, match="its field 'q' is missing from some pieces"):
+        read_fields(path, "q")
+
+
+@pytest.mark.parametrize("second", [{"q": 4.0, "p": 3.0}, {"p": 3, "q": 4.0}])
+def test_fields_that_the_pieces_declare_differently_are_refused(tmp_path, second):
+    path = save_as_pieces(tmp_path / "a.vtp", [triangle_with(0, p=1.0, q=2.0), triangle_with(5, **second)])
+    assert len(read_mesh(path).points) == 6
+    with pytest.raises(ValueError, match="its field 'p' has another type or place"):
+        read_fields(path, "p")
+
+
+def test_cell_data_is_refused_if_only_some_pieces_mark_their_ghosts(tmp_path):
+    pieces = [triangle_with(0), triangle_with(0)]
+    for piece in pieces:
+        piece.cell_data["p"] = [1.0]
+    pieces[1].cell_data["vtkGhostType"] = np.ones(1, np.uint8)
+    with pytest.raises(ValueError, match="its field 'p' may count ghost cells twice"):
+        read_fields(save_as_pieces(tmp_path / "a.vtp", pieces), "p")
