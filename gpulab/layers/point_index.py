@@ -1,4 +1,4 @@
-"""Pickles name a class by its module, and those that hold a `PointIndex` may name this one."""
+"""Pickles name a class by its module, and those that hold a `PointIndex` name this one."""
 
 from gpulab.layers.ball_query.point_index import PointIndex
 

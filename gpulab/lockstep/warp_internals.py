@@ -17,6 +17,7 @@ from warp._src import codegen, context
 from gpulab.lockstep.patching import replaced
 
 DEFAULT_BLOCK_DIM, MAX_BLOCK_DIM = 256, 1024  # on CUDA
+TAPED_BLOCK_DIM = 6  # its place in what a tape records of a launch
 kept: weakref.WeakKeyDictionary[wp.Kernel, tuple[object, dict[object, Any]]] = weakref.WeakKeyDictionary()
 load_numbers = itertools.count(step=10**6)
 
@@ -80,6 +81,12 @@ def on_the_cpu_too(block_dim: int, device: str) -> int:
     """`wp.config.enable_cpu_blocks` for the one launch that gets this `block_dim`."""
     resolved = context._resolve_launch_block_dim(wp.get_device(device), block_dim, enable_cpu_blocks=True)
     return context._ResolvedBlockDim(resolved)
+
+
+def keep_blocks_on_tape(block_dim: int) -> None:
+    """After such a launch. A `wp.Tape` looks at the setting again, and would run the backward pass in blocks of one."""
+    if (tape := context.runtime.tape) is not None:
+        tape.launches[-1][TAPED_BLOCK_DIM] = block_dim
 
 
 def compile_to_ptx(twin: wp.Kernel, architecture: int, backward: bool) -> tuple[str, str, int]:

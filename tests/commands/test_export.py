@@ -1,3 +1,5 @@
+import ast
+import collections
 import importlib.metadata
 import re
 import subprocess
@@ -9,7 +11,7 @@ import nbformat
 import pytest
 
 from gpulab.commands.cli import main
-from gpulab.commands.export import LAYERS, export_layer, export_short
+from gpulab.commands.export import LAYERS, defined_names, export_layer, export_short
 from tests.helpers import ROOT, run_python
 
 CHECKS = {
@@ -80,6 +82,19 @@ def test_too_old_a_warp_is_refused_in_one_sentence(monkeypatch, layer, export):
     monkeypatch.setattr("warp.__version__", "1.17.0")
     with pytest.raises(ImportError, match=f"^This file needs warp-lang {oldest} or newer, but 1.17.0 is installed.$"):
         exec(export(layer), {})
+
+
+@pytest.mark.parametrize("layer", LAYERS)
+def test_joining_the_files_makes_no_names_clash(layer):
+    """Running the file would not show a clash in the lines that only CUDA reaches."""
+    module = ast.parse(export_layer(layer))
+    definitions = collections.Counter(name for statement in module.body for name in defined_names([statement]))
+    assert [name for name, count in definitions.items() if count > 1] == []
+    # A keyword or a member that shares a helper's name gets its underscore, and `owner.member` does not.
+    renamed = {node.arg for node in ast.walk(module) if isinstance(node, ast.keyword)}
+    for members in (node.body for node in ast.walk(module) if isinstance(node, ast.ClassDef)):
+        renamed |= defined_names(members) | {node.target.id for node in members if isinstance(node, ast.AnnAssign)}
+    assert not renamed & definitions.keys()
 
 
 def test_the_short_files_are_short(capsys):

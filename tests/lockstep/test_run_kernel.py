@@ -68,6 +68,22 @@ def test_blocks_mean_the_same_on_every_build(every_build):
 
 
 @wp.kernel
+def weighted_sum_by_block(values: wp.array[float], weights: wp.array[float], sums: wp.array[float]):
+    block = wp.tid() // 32
+    value = weights[block] * values[wp.tid()]
+    wp.tile_store(sums, wp.tile_sum(wp.tile(value)), block)
+
+
+def test_a_tape_runs_the_backward_pass_in_the_same_blocks(every_build):
+    device, weights = str(every_build), torch.tensor([2.0, 3.0], device=every_build)
+    values, sums = (wp.zeros(length, device=device, requires_grad=True) for length in (64, 2))
+    with wp.Tape() as tape:
+        wb.run_kernel(weighted_sum_by_block, 64, values, weights, sums, block_dim=32)
+    tape.backward(grads={sums: wp.ones(2, device=device)})
+    assert values.grad.numpy().tolist() == [2] * 32 + [3] * 32
+
+
+@wp.kernel
 def sum_rows(values: wp.array2d[float], sums: wp.array[float]):
     row = wp.tid()
     wp.tile_store(sums, wp.tile_sum(wp.tile_load(values[row], shape=100)), row)

@@ -31,3 +31,7 @@ class PointIndex:
 
     def __reduce__(self) -> tuple[type, tuple[torch.Tensor | None, ...]]:
         return PointIndex, (self._points, self._batch, self._lengths)
+
+
+if __name__.startswith("gpulab."):  # `torch.serialization.safe_globals` allows a class only under the name that it has
+    PointIndex.__module__ = "gpulab.layers.point_index"

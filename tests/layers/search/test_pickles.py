@@ -12,8 +12,8 @@ CORNERS = torch.eye(3)  # each is 1.41 from the others
 
 @pytest.mark.parametrize("version", [1, 2])
 def test_saved_modules_load_and_search(version):
-    with torch.serialization.safe_globals([BallQuery, NeighborList]):
-        saved = torch.load(Path(__file__).with_name(f"pickle_version_{version}.pt"), weights_only=version == 1)
+    with torch.serialization.safe_globals([BallQuery, NeighborList, PointIndex]):
+        saved = torch.load(Path(__file__).with_name(f"pickle_version_{version}.pt"), weights_only=True)
     points = CORNERS if version == 1 else saved["index"]
     assert isinstance(points, PointIndex) == (version == 2)
     assert saved["balls"](points, CORNERS).indices.tolist() == [[0, 1], [1, 0], [2, 0]]
