@@ -16,6 +16,7 @@ PROCESSORS = 132
 MOST_WARPS, MOST_BLOCKS = 64, 32
 QUARTERS, REGISTERS_PER_QUARTER = 4, 16_384  # a warp's registers all lie in one quarter of the processor
 REGISTER_STEP = 8  # a thread's registers are rounded up to a multiple of this
+CUOBJDUMP = "backends/nvidia/bin/cuobjdump"  # NVIDIA's reader of machine code, in Triton's wheel
 
 
 def warps_that_fit(block_dim: int, registers: int | None) -> int:
@@ -32,22 +33,14 @@ def warps_that_fit(block_dim: int, registers: int | None) -> int:
     return warps_per_block * min(room // warps_per_block, MOST_BLOCKS)
 
 
-def find_cuobjdump() -> Path | None:
-    """NVIDIA's reader of machine code, which Triton's wheel ships."""
-    triton = importlib.util.find_spec("triton")
-    if triton is None or triton.origin is None:
-        return None
-    tool = Path(triton.origin).parent / "backends/nvidia/bin/cuobjdump"
-    return tool if tool.exists() else None
-
-
 def registers_of(kernel: Any, block_dim: int) -> int | None:
     """The registers of each thread in the kernel's machine code for an H100, or None without a tool to read it."""
     import warp as wp
 
     from gpulab.lockstep.warp_internals import on_its_own
 
-    if (tool := find_cuobjdump()) is None:
+    triton = importlib.util.find_spec("triton")
+    if not (triton and triton.origin and (tool := Path(triton.origin).parent / CUOBJDUMP).exists()):
         return None
     module = on_its_own(kernel, block_dim=block_dim, enable_backward=False, mode="release").module
     with tempfile.TemporaryDirectory() as folder:

@@ -24,7 +24,6 @@ class Scheduler:
         # Groups of threads, by the passage that they run next.
         self.waiting = collections.defaultdict(list, {0: [self.lanes.threads]})
         self.last_run = [0] * len(self.passages)
-        self.warps_through, self.threads_through = [0] * len(self.passages), [0] * len(self.passages)
 
     def run(self) -> None:
         while self.waiting:
@@ -42,13 +41,6 @@ class Scheduler:
             else:
                 self.send(lanes.threads[taken], passage.stretch.if_true)
                 self.send(lanes.threads[~taken], passage.stretch.otherwise)
-
-    def bill_the_lines(self) -> None:
-        for passage, warps, threads in zip(self.passages, self.warps_through, self.threads_through, strict=True):
-            for line, instructions in passage.costs.items() if warps else ():
-                counts = self.wave.launch.record.lines[line]
-                counts.instructions += instructions * warps
-                counts.lane_instructions += instructions * threads
 
     def send(self, threads: np.ndarray, number: int) -> None:
         if number == EXIT:
@@ -78,8 +70,9 @@ class Scheduler:
 
     def count(self, number: int) -> None:
         passage, lanes, record = self.passages[number], self.lanes, self.wave.launch.record
-        self.warps_through[number] += lanes.warp_count
-        self.threads_through[number] += len(lanes.threads)
+        for line, instructions in passage.costs.items():
+            record.lines[line].instructions += instructions * lanes.warp_count
+            record.lines[line].lane_instructions += instructions * len(lanes.threads)
         if record.watching and (watched := record.watched(lanes.threads + self.wave.first_thread)).any():
             at_work = lanes.threads[watched] % WARP
             record.moments += [Moment(line, at_work, cost) for line, cost in passage.costs.items()]
@@ -148,8 +141,4 @@ def run_launch(
         for first in range(0, grid.blocks, blocks_at_once):
             blocks = range(first, min(first + blocks_at_once, grid.blocks))
             memory = wave_memory(program, launch, len(blocks), regions)
-            scheduler = Scheduler(program, Wave(launch, blocks, memory, program.register_types), max_steps)
-            try:
-                scheduler.run()
-            finally:
-                scheduler.bill_the_lines()
+            Scheduler(program, Wave(launch, blocks, memory, program.register_types), max_steps).run()

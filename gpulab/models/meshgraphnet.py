@@ -8,13 +8,14 @@ import torch
 from torch import nn
 
 from gpulab.layers.layer_norm import LayerNorm
+from gpulab.layers.search.devices import is_capturing
 from gpulab.models import message_passing
 from gpulab.models.message_passing import GRAPHS, ONE_PIECE, Graph, Pieces
 from gpulab.models.physicsnemo_weights import copy_layers, read_model
 from gpulab.models.precision import HALVES, in_float32, product_dtype, safe_piece_size, safe_terms, with_scaled_rows
 from gpulab.models.recompute import Step, Tensors, in_groups, in_turn, recomputed
 from gpulab.models.settings import RecordsSettings
-from gpulab.models.tracing import as_in_the_forward_pass, is_captured, is_traced, within_range
+from gpulab.models.tracing import as_in_the_forward_pass, is_traced, within_range
 
 Norm = Callable[[int], nn.Module]
 ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {"relu": partial(nn.ReLU, inplace=True), "silu": nn.SiLU}
@@ -58,7 +59,7 @@ class Block(nn.Module):
             incoming = incoming / graph.degrees.clamp(min=1)[:, None]
         elif graph.crowded and product_dtype(x) == torch.float16:  # the sum may not fit until the norm has shrunk it
             # float32 is more exact. But where edges cannot be counted, every mesh would lose its float16 products.
-            run = with_scaled_rows if is_traced() or is_captured(x) else in_float32
+            run = with_scaled_rows if is_traced() or is_capturing(x.device) else in_float32
             return x + run(self.node_mlp, torch.cat([incoming, x], 1)).to(x.dtype), edges
         return x + self.node_mlp(torch.cat([incoming.to(x.dtype), x], 1)), edges
 
@@ -205,7 +206,7 @@ class MeshGraphNet(RecordsSettings):
         piece_size = safe_piece_size(piece_values // self.hidden, edge_index.shape[1], dtype)
         if piece_size < edge_index.shape[1] and not all(map(treats_rows_apart, self.edge_encoder.modules())):
             piece_size = ONE_PIECE
-        if is_captured(edge_index):
+        if is_capturing(edge_index.device):
             return GRAPHS[self.backend](within_range("edge_index", edge_index, nodes), nodes, piece_size, crowded=half)
         key = self.backend, piece_size, nodes, dtype, edge_index.device, torch.is_inference_mode_enabled()
         last = self._last_graph

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 import gpulab
+from gpulab.layers.search.devices import is_capturing
 from gpulab.models.pair_checks import (
     Pairs,
     Pbc,
@@ -20,7 +21,7 @@ from gpulab.models.pair_checks import (
 from gpulab.models.piecewise import AddRows, GatherRows
 from gpulab.models.precision import HALVES, in_float32, product_dtype, safe_piece_size, widened
 from gpulab.models.settings import RecordsSettings
-from gpulab.models.tracing import as_in_the_forward_pass, is_captured, is_traced, within_range
+from gpulab.models.tracing import as_in_the_forward_pass, is_traced, within_range
 
 ELEMENTS = 119
 PIECE_PAIRS = 4096  # on a CPU, pieces of this size stay in the cache: several times faster
@@ -120,7 +121,7 @@ class SchNet(RecordsSettings):
             pairs = self._search(positions, batch, cell, pbc)
             x = self._embed(atomic_numbers.long())
             columns = self._columns(pairs, x.shape[0])
-            if not settings_of(self.neighbors) and x.shape[0] and not is_captured(x):
+            if not settings_of(self.neighbors) and x.shape[0] and not is_capturing(x.device):
                 overflowed = pairs.distances[:1].isnan().any()
                 check_pairs(columns, overflowed, self.cutoff, widened(positions.detach()), batch, cell, pbc)
             pieces = [(i, j, *self._expand(distances)) for i, j, distances in self._split(columns)]

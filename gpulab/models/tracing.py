@@ -29,11 +29,6 @@ def as_in_the_forward_pass(module: nn.Module, *inputs: object) -> contextlib.Abs
     return contextlib.nullcontext() if is_transformed(*tensors) else hide_func_transforms()
 
 
-def is_captured(tensor: torch.Tensor) -> bool:
-    """A CUDA graph is recording the work on this tensor's device, so no value can be read."""
-    return tensor.is_cuda and torch.cuda.is_current_stream_capturing()
-
-
 def require(holds: torch.Tensor, message: str) -> None:
     """Raises unless all of `holds` is true. Where the host cannot look, the device does, as for a bad index."""
     if not torch.compiler.is_compiling():

@@ -10,7 +10,7 @@ from gpulab.layers.ball_query.grid import build_grid
 from gpulab.layers.ball_query.parse import Cloud
 from gpulab.layers.ball_query.tree import build_tree, tree_order
 from gpulab.layers.search.cells import CELL_MARGIN
-from gpulab.layers.search.checks import assert_values, check_values, search_dtype
+from gpulab.layers.search.checks import check_values, search_dtype
 from gpulab.layers.search.devices import path_for
 from gpulab.layers.search.structs import Struct
 from gpulab.layers.torch_internals import assert_on_device
@@ -54,7 +54,15 @@ def as_rows(name: str, cloud: Cloud) -> Rows:
 
 
 def check_rows(name: str, rows: Rows, may_wait: bool) -> None:
-    (check_values if may_wait else assert_values)(name, rows.coordinates, f"{name}_batch", rows.batch)
+    """In a call that must not wait, the device checks, as it does for an index out of range."""
+    coordinates, batch, _ = rows
+    if may_wait:
+        check_values(name, coordinates, f"{name}_batch", batch)
+    elif len(coordinates):
+        largest = torch.linalg.vector_norm(coordinates, torch.inf)  # one pass, where `isfinite().all()` takes several
+        assert_on_device(largest < torch.inf, f"{name} must be finite")
+        if batch is not None:
+            assert_on_device(batch.min() >= 0, f"{name}_batch must not be negative")
 
 
 class Structures:

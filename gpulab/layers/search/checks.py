@@ -5,8 +5,6 @@ import numbers
 import numpy as np
 import torch
 
-from gpulab.layers.torch_internals import assert_on_device
-
 MAX_ROWS = 2**31 - 256  # kernels count points and pairs in 32 bits
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
@@ -58,15 +56,6 @@ def check_values(name: str, coordinates: torch.Tensor, batch_name: str, batch: t
         raise ValueError(f"{name} must be finite, got {coordinates[row].tolist()} in row {row}")
     if batch is not None and (lowest := batch.numpy(force=True).min(initial=0)) < 0:
         raise ValueError(f"{batch_name} must not be negative, got {lowest}")
-
-
-def assert_values(name: str, coordinates: torch.Tensor, batch_name: str, batch: torch.Tensor | None) -> None:
-    """The same checks for a call that must not wait. The device makes them, as it does for an index out of range."""
-    if len(coordinates):
-        largest = torch.linalg.vector_norm(coordinates, torch.inf)  # one pass, where `isfinite().all()` takes several
-        assert_on_device(largest < torch.inf, f"{name} must be finite")
-        if batch is not None:
-            assert_on_device(batch.min() >= 0, f"{batch_name} must not be negative")
 
 
 def search_dtype(dtype: torch.dtype) -> torch.dtype:

@@ -89,4 +89,5 @@ def current_stream(device: torch.device) -> torch.cuda.Stream | None:
 
 
 def is_capturing(device: torch.device) -> bool:
+    """A CUDA graph is recording the work on this device, so no value can be read."""
     return is_gpu(device) and torch.cuda.is_current_stream_capturing()
