@@ -122,6 +122,15 @@ def pytest_runtest_protocol(item: pytest.Item) -> Generator[None, object, object
         return (yield)
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_setup(item: pytest.Item) -> Generator[None, None, None]:
+    """A lesson's kernel starts here. While other workers use the other cores, more threads would only cost time."""
+    with pytest.MonkeyPatch.context() as patch:
+        if hasattr(item, "cell") and "PYTEST_XDIST_WORKER" in os.environ:
+            patch.setenv("OMP_NUM_THREADS", "1")
+        return (yield)
+
+
 def pytest_collectstart(collector: pytest.Collector) -> None:
     """Times and hardware are shown as HTML or pictures. All printed text is compared exactly."""
     if hasattr(collector, "skip_compare"):
@@ -135,8 +144,9 @@ def uses_cuda(item: pytest.Item) -> bool:
     return by_parameter or "cuda" in getattr(item, "fixturenames", ())
 
 
-# What takes seconds: a new process, real data, the peers, torch's compiler, and compiling a kernel for each slip.
-SLOW_NAMES = {"run_python", "subprocess", "run_ranks", "real_data", "peers", "torch.compile", "assert_slip_is_named"}
+# What takes seconds: a new process, real data, the peers, torch's compiler, and running a lesson's cells.
+SLOW_NAMES = {"run_python", "subprocess", "run_ranks", "DataLoader", "real_data", "peers", "torch.compile"}
+SLOW_NAMES |= {"run_cell", "assert_slip_is_named", "run_lesson"}
 
 
 @functools.cache

@@ -129,6 +129,7 @@ def test_first_leaves_a_cell_once_its_indices_are_too_high(cuda_compiler):
     assert instructions(20_000) < 3 * instructions(2_000)  # for ten times the points in each ball
 
 
+@pytest.mark.slow
 def test_a_tree_of_seven_levels(device):
     points = torch.zeros(2**24 + 5, 2, device=device)
     points[:, 0] = torch.arange(len(points), device=device) - 2**23

@@ -18,9 +18,10 @@ def rows(result):
 
 
 def ases_rows(positions, cutoff, cell=None, pbc=True, loop=False, half=False):
-    periodic = {} if cell is None else {"cell": cell.numpy(force=True), "pbc": pbc}
-    atoms = ase.Atoms(positions=positions.numpy(force=True), **periodic)
-    found = np.column_stack(ase_neighbor_list("ijS", atoms, cutoff, self_interaction=loop)).tolist()
+    """ASE's bins are at least 3 wide, so it is slow on a small system. Scaling by 16 rounds nothing."""
+    periodic = {} if cell is None else {"cell": 16 * cell.numpy(force=True), "pbc": pbc}
+    atoms = ase.Atoms(positions=16 * positions.numpy(force=True), **periodic)
+    found = np.column_stack(ase_neighbor_list("ijS", atoms, 16 * cutoff, self_interaction=loop)).tolist()
     return sorted([i, j, *shift] for i, j, *shift in found if not half or (j - i, *shift) >= (0, 0, 0, 0))
 
 

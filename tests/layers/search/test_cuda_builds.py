@@ -14,6 +14,7 @@ from gpulab.benchmarks.neighbor_list import SOLVATED
 from gpulab.benchmarks.resources import warp_kernels
 from tests.helpers import CLOUDS, cloud, rand, real_data
 
+pytestmark = pytest.mark.slow
 fewer_examples = settings(max_examples=settings.default.max_examples // 2)
 
 

@@ -111,6 +111,7 @@ def test_two_unequal_ranks_continue_one_and_equal_a_plain_loop(cases):
 
 
 @pytest.mark.parametrize("dimensions", [2, 3])
+@pytest.mark.slow
 def test_it_learns_from_the_geometry_alone(cases, capsys, dimensions):
     for seed, name in enumerate(cases):
         write_case(f"{name}.vtu", seed, dimensions=dimensions, nodes=150)
