@@ -9,10 +9,10 @@ from typing import NamedTuple
 import torch
 
 from gpulab.benchmarks.gpu_work import count_gpu_work, gpu_work_table
+from gpulab.workbook.measure.heap import release_memory
 from gpulab.workbook.measure.machine import describe
 from gpulab.workbook.measure.memory_cap import memory_cap
 from gpulab.workbook.measure.out_of_memory import is_out_of_memory
-from gpulab.workbook.measure.peak import release_memory
 from gpulab.workbook.measure.results import ResultFile, Results
 from gpulab.workbook.measure.timing import Contenders, Measurement, Timings, compare
 

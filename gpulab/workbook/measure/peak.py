@@ -1,9 +1,5 @@
 """Measure the most memory that a call holds at any moment."""
 
-import contextlib
-import ctypes
-import gc
-import sys
 import threading
 import tracemalloc
 from collections.abc import Callable
@@ -12,18 +8,12 @@ from pathlib import Path
 import psutil
 import torch
 
+from gpulab.workbook.measure.heap import release_memory
 from gpulab.workbook.measure.machine import Device, is_gpu
 
 STATUS, CLEAR_REFS = Path("/proc/self/status"), Path("/proc/self/clear_refs")
 SLACK = 2**22  # bytes by which a fresh mark may lie above the size, since Linux counts pages in batches
 PEAKS_SO_FAR: dict[object, int] = {}  # of the measurements under way, since one may run inside another
-
-
-def release_memory() -> None:
-    gc.collect()
-    if sys.platform == "linux":
-        with contextlib.suppress(AttributeError):
-            ctypes.CDLL(None).malloc_trim(0)  # else pages freed earlier are reused and look free
 
 
 def growth_during(function: Callable[[], object], size_now: Callable[[], int]) -> int:
@@ -46,35 +36,31 @@ def growth_during(function: Callable[[], object], size_now: Callable[[], int]) -
     return max(sizes) - sizes[0]
 
 
-def resident_sizes() -> tuple[int, int]:
-    """The present size, and the largest since the mark was reset. Linux keeps that mark, so it misses no moment."""
-    status = STATUS.read_bytes()
-    now, mark = (1024 * int(status.partition(name)[2].split()[0]) for name in (b"VmRSS:", b"VmHWM:"))
-    return now, mark
-
-
-def high_water_mark() -> int:
-    return resident_sizes()[1]
+def resident(kind: str) -> int:
+    """The present size is "VmRSS", of which "RssFile" is pages of files, such as libraries. "VmHWM" is the
+    largest size since the mark was reset. Linux keeps that mark, so it misses no moment."""
+    return 1024 * int(STATUS.read_bytes().partition(f"{kind}:".encode())[2].split()[0])
 
 
 def reset_high_water_mark() -> bool:
     """Returns False on a system that has none, or that refuses or ignores the request, as a sandbox may."""
     try:
         for measurement, peak in list(PEAKS_SO_FAR.items()):
-            PEAKS_SO_FAR[measurement] = max(peak, high_water_mark())
+            PEAKS_SO_FAR[measurement] = max(peak, resident("VmHWM"))
         CLEAR_REFS.write_text("5")
-        now, mark = resident_sizes()
+        return resident("VmHWM") - resident("VmRSS") < SLACK and resident("RssFile") > 0
     except (OSError, IndexError):
         return False
-    return mark - now < SLACK
 
 
 def marked_growth(function: Callable[[], object]) -> int:
-    measurement = object()
-    before = PEAKS_SO_FAR[measurement] = high_water_mark()
+    """Linux may take back pages of files at any time, which would hide as much growth. So they are added."""
+    measurement, files = object(), resident("RssFile")
+    before = PEAKS_SO_FAR[measurement] = resident("VmHWM")
     try:
         function()
-        return max(PEAKS_SO_FAR[measurement], high_water_mark()) - before
+        taken_back = max(files - resident("RssFile"), 0)
+        return max(PEAKS_SO_FAR[measurement], resident("VmHWM")) - before + taken_back
     finally:
         del PEAKS_SO_FAR[measurement]
 

@@ -1,4 +1,5 @@
 import errno
+import mmap
 
 import numpy as np
 import pytest
@@ -7,6 +8,7 @@ import warp as wp
 
 from gpulab import ball_query, workbook
 from gpulab.workbook import compare, peak_memory
+from tests.helpers import run_python
 
 # Each holds 100 MB for a moment. Python's keep the interpreter's lock from the first byte to the last.
 HUNDRED_MB = {
@@ -84,3 +86,31 @@ def test_each_librarys_own_refusal_is_out_of_memory():
     }
     statuses = {m.name: m.status for m in compare(contenders).measurements}
     assert statuses == dict.fromkeys(contenders, "out of memory")
+
+
+AFTER_A_REFUSAL = """
+import numpy as np
+from gpulab.workbook import compare, peak_memory
+
+np.ones(4_000_000)  # once 32 MB are freed, glibc keeps twice that for reuse
+assert compare({"huge": lambda: bytearray(2**60)})["huge"].status == "out of memory"
+for size, count in (2 * 10**7, 1), (2 * 10**7, 5), (10**6, 50):
+    for _ in range(2):  # the second finds the pages that the first has freed
+        peak = peak_memory(lambda: [np.ones(size, np.uint8) for _ in range(count)])
+        assert peak > 0.9 * size * count, (size, count, peak)
+"""
+
+
+@pytest.mark.slow
+def test_the_peak_is_right_after_something_has_run_out_of_memory():
+    run_python(AFTER_A_REFUSAL)
+
+
+def test_pages_of_files_that_linux_takes_back_meanwhile_hide_nothing(tmp_path):
+    if not workbook.measure.peak.reset_high_water_mark():
+        pytest.skip("it needs Linux's high-water mark")
+    (tmp_path / "library").write_bytes(bytes(7 * 10**7))
+    with open(tmp_path / "library") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as pages:
+        pages.find(b"x")  # reads them all
+        peak = peak_memory(lambda: (pages.madvise(mmap.MADV_DONTNEED), HUNDRED_MB["bytes"]()))
+    assert peak == pytest.approx(1e8, rel=0.1)
