@@ -31,7 +31,6 @@ def counting_slips(points: np.ndarray, queries: np.ndarray, radius: float) -> Sl
 
 
 class CountInBalls(KernelExercise):
-    name = "count_in_balls"
     expected = staticmethod(count_with_scipy)
     slips = staticmethod(counting_slips)
 
@@ -45,7 +44,6 @@ class CountInBalls(KernelExercise):
 
 
 class CountInPipe(BareKernelExercise):
-    name = "count_in_pipe"
     sizes = (1, 2, 3, 5, 33, 2000)
 
     def inputs(self, draw: Draw, size: int) -> Inputs:
@@ -84,7 +82,6 @@ class CountInPipe(BareKernelExercise):
 
 
 class NeighborDistances(KernelExercise):
-    name = "neighbor_distances"
     dtypes = (torch.float32,)
 
     def inputs(self, draw: Draw, size: int) -> Inputs:
@@ -110,7 +107,6 @@ class NeighborDistances(KernelExercise):
 
 
 class CellKeys(Exercise):
-    name = "cell_keys"
     sizes = (2, 3, 5, 33, 300)
 
     def inputs(self, draw: Draw, size: int) -> Inputs:
@@ -137,8 +133,6 @@ class CellKeys(Exercise):
 
 
 class NeighborhoodMean(Exercise):
-    name = "neighborhood_mean"
-
     def inputs(self, draw: Draw, size: int) -> Inputs:
         return {"features": draw.normal(size + 1, 2), "indices": padded_indices(draw, size, cap=min(size + 1, 6))}
 

@@ -1,5 +1,6 @@
 """What an exercise consists of: inputs of growing size, the right answer, the likely slips, and its rules."""
 
+import re
 from collections.abc import Iterator
 from typing import Any, ClassVar
 
@@ -38,12 +39,12 @@ class Draw:
 
 
 class Exercise:
-    """Subclass this, and give the subclass the `name` of the reader's function.
+    """Subclass this, and name the subclass after the reader's function: `LennardJones` checks `lennard_jones`.
 
     `call`, `examine` and `budget` get the inputs as tensors. The others get NumPy arrays, floats in float64.
     """
 
-    name: ClassVar[str]
+    name: ClassVar[str] = ""
     sizes: ClassVar[tuple[int, ...]] = (1, 2, 3, 5, 33, 300)  # ascending, so the first failure is the smallest
     tolerance: float = 1e-5  # as a share of the largest expected value
     dtypes: ClassVar[tuple[torch.dtype, ...]] = ()  # those that a result may have, if the exercise says
@@ -51,10 +52,11 @@ class Exercise:
     forbids_loops_and_waits: ClassVar[bool] = False
 
     def __init_subclass__(cls) -> None:
-        if "name" in vars(cls):
-            if cls.name in EXERCISES and type(EXERCISES[cls.name]).__module__ != cls.__module__:
-                raise ValueError(f"two exercises are called {cls.name}")
-            EXERCISES[cls.name] = cls()
+        EXERCISES.pop(cls.name, None)  # still its base's name, and a class that others build on is no exercise
+        cls.name = "_".join(re.findall("[A-Z][^A-Z]*", cls.__name__)).lower()
+        if cls.name in EXERCISES and type(EXERCISES[cls.name]).__module__ != cls.__module__:
+            raise ValueError(f"two exercises are called {cls.name}")
+        EXERCISES[cls.name] = cls()
 
     def inputs(self, draw: Draw, size: int) -> Inputs:
         """The arguments by name, in the order in which the answer takes them."""

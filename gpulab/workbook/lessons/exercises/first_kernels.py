@@ -15,8 +15,6 @@ from gpulab.workbook.measure.check_inputs import as_array
 
 
 class LennardJones(BareKernelExercise):
-    name = "lennard_jones"
-
     def inputs(self, draw: Draw, size: int) -> Inputs:
         sigma = draw.choice(2.0, 3.0)
         return {"distances": sigma * draw.whole(9, 20, size).float() / 8, "sigma": sigma}
@@ -33,8 +31,6 @@ class LennardJones(BareKernelExercise):
 
 
 class SmoothSignal(BareKernelExercise):
-    name = "smooth_signal"
-
     def inputs(self, draw: Draw, size: int) -> Inputs:
         return {"signal": draw.whole(1, 10, size).float()}
 
@@ -52,7 +48,6 @@ class SmoothSignal(BareKernelExercise):
 
 
 class PlateStep(BareKernelExercise):
-    name = "plate_step"
     sizes = (1, 2, 3, 4, 9, 37)
     cross = np.array([[0, 1, 0], [1, 0, 1], [0, 1, 0]])
 
@@ -82,7 +77,6 @@ class PlateStep(BareKernelExercise):
 
 
 class StarAccelerations(BareKernelExercise):
-    name = "star_accelerations"
     sizes = (1, 2, 3, 5, 33, 70)
 
     def inputs(self, draw: Draw, size: int) -> Inputs:
@@ -115,8 +109,6 @@ class StarAccelerations(BareKernelExercise):
 
 
 class ChainForces(BareKernelExercise):
-    name = "chain_forces"
-
     def inputs(self, draw: Draw, size: int) -> Inputs:
         return {"tensions": draw.whole(1, 10, size).float()}
 
@@ -138,7 +130,6 @@ class ChainForces(BareKernelExercise):
 
 
 class DepositCharge(BareKernelExercise):
-    name = "deposit_charge"
     nodes = 5
 
     def inputs(self, draw: Draw, size: int) -> Inputs:
@@ -161,7 +152,6 @@ class DepositCharge(BareKernelExercise):
 
 
 class ListEscaping(KernelExercise):
-    name = "list_escaping"
     dtypes = (torch.int32,)
 
     def inputs(self, draw: Draw, size: int) -> Inputs:
@@ -192,7 +182,6 @@ class ListEscaping(KernelExercise):
 
 
 class PhotonSources(KernelExercise):
-    name = "photon_sources"
     dtypes = (torch.int32,)
     torch_ops = ("cumsum", "sub", "cat")
 
@@ -215,7 +204,6 @@ class PhotonSources(KernelExercise):
 
 
 class ScanStep(BareKernelExercise):
-    name = "scan_step"
     sizes = (2, 3, 5, 33, 300)
 
     def inputs(self, draw: Draw, size: int) -> Inputs:

@@ -1,6 +1,5 @@
 """The exercises of lesson 5."""
 
-import math
 from typing import Any
 
 import numpy as np
@@ -23,7 +22,6 @@ NO_SOFTMAX = -7.0  # what a Triton kernel's output holds until it is written
 
 
 class BackwardBytes(Exercise):
-    name = "backward_bytes"
     sizes = (100_000, 1_200_000)
     tolerance = 0.02
 
@@ -40,8 +38,6 @@ class BackwardBytes(Exercise):
 
 
 class MergeMoments(Exercise):
-    name = "merge_moments"
-
     def inputs(self, draw: Draw, size: int) -> Inputs:
         pieces = {"a": as_array(draw.normal(size)) + 1e8, "b": as_array(draw.normal(2 * size)) + 1e8 + 3}
         return {name: (len(x), float(x.mean()), float(x.var() * len(x))) for name, x in pieces.items()}
@@ -66,8 +62,6 @@ class MergeMoments(Exercise):
 
 
 class PartialWeightGradients(Exercise):
-    name = "partial_weight_gradients"
-
     def inputs(self, draw: Draw, size: int) -> Inputs:
         programs = 2 if size < 10 else draw.choice(4, 7)
         return {"dy": draw.normal(size, 2), "normalized": draw.normal(size, 2), "programs": programs}
@@ -86,7 +80,6 @@ class PartialWeightGradients(Exercise):
 
 
 class RmsNormRows(BareKernelExercise):
-    name = "rms_norm_rows"
     sizes = (1, 2, 33)
 
     def inputs(self, draw: Draw, size: int) -> Inputs:
@@ -120,7 +113,6 @@ class RmsNormRows(BareKernelExercise):
 
 
 class DirectionsBackward(BareKernelExercise):
-    name = "directions_backward"
     tolerance = 1e-4  # dx is a difference, and dgain a sum with both signs
 
     def inputs(self, draw: Draw, size: int) -> Inputs:
@@ -154,7 +146,6 @@ class DirectionsBackward(BareKernelExercise):
 class SoftmaxRows(Exercise):
     """Triton checks no bounds, so the kernel's tensors lie between wide margins, where an overrun does no harm."""
 
-    name = "softmax_rows"
     sizes = (1, 2, 5)
 
     def inputs(self, draw: Draw, size: int) -> Inputs:
@@ -196,4 +187,4 @@ class SoftmaxRows(Exercise):
 
 def tile_length(width: int) -> int:
     """The first power of two that holds a row."""
-    return 2 ** math.ceil(math.log2(width))
+    return 2 ** (width - 1).bit_length()

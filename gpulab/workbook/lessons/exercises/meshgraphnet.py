@@ -36,7 +36,6 @@ def coalesced(work: Counts, e: torch.Tensor) -> Limit:
 
 
 class SumByDestination(Exercise):
-    name = "sum_by_destination"
     sizes = (0, 1, 2, 3, 5, 200)
     forbids_loops_and_waits = True
     expected = staticmethod(summed)
@@ -51,7 +50,6 @@ class SumByDestination(Exercise):
 
 
 class ScatterEdges(BareKernelExercise):
-    name = "scatter_edges"
     sizes = (1, 2, 3, 7, 101)
     expected = staticmethod(summed)
 
@@ -76,7 +74,6 @@ class ScatterEdges(BareKernelExercise):
 
 
 class SumSortedEdges(BareKernelExercise):
-    name = "sum_sorted_edges"
     sizes = (1, 2, 3, 7, 101)
 
     def inputs(self, draw: Draw, size: int) -> Inputs:
@@ -114,8 +111,6 @@ def flops_of_addmm(target: torch.Size, left: torch.Size, right: torch.Size, **ot
 
 
 class FirstNodeLayer(Exercise):
-    name = "first_node_layer"
-
     def inputs(self, draw: Draw, size: int) -> Inputs:
         meshes = min(size, 3)
         return {
@@ -144,7 +139,6 @@ class FirstNodeLayer(Exercise):
 
 
 class RelativeStepTime(Exercise):
-    name = "relative_step_time"
     sizes = (1, 2, 3)
 
     def inputs(self, draw: Draw, size: int) -> Inputs:

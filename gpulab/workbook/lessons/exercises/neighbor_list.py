@@ -14,7 +14,6 @@ from gpulab.workbook.measure.check_inputs import as_array
 
 
 class ImagesNeeded(Exercise):
-    name = "images_needed"
     sizes = (1, 2, 3, 4, 5)
 
     def inputs(self, draw: Draw, size: int) -> Inputs:
@@ -32,7 +31,6 @@ class ImagesNeeded(Exercise):
 
 
 class MustRebuild(Exercise):
-    name = "must_rebuild"
     sizes = (1, 2, 3, 4, 5, 6, 40)
 
     def inputs(self, draw: Draw, size: int) -> Inputs:
@@ -52,7 +50,6 @@ class MustRebuild(Exercise):
 
 
 class SpringForces(Exercise):
-    name = "spring_forces"
     sizes = (0, 1, 2, 3, 5, 60)
 
     def inputs(self, draw: Draw, size: int) -> Inputs:
@@ -76,7 +73,6 @@ class SpringForces(Exercise):
 
 
 class AppendHalfList(BareKernelExercise):
-    name = "append_half_list"
     sizes = (1, 2, 3, 5, 12, 40)
 
     def inputs(self, draw: Draw, size: int) -> Inputs:
@@ -124,7 +120,6 @@ def total_and_pairs(chosen: np.ndarray) -> tuple[int, np.ndarray]:
 
 
 class PairOwners(KernelExercise):
-    name = "pair_owners"
     dtypes = (torch.int32,)
     sizes = (1, 2, 3, 5, 100)
 
@@ -146,7 +141,6 @@ class PairOwners(KernelExercise):
 
 
 class SoftSphereForces(BareKernelExercise):
-    name = "soft_sphere_forces"
     sizes = (2, 3, 5, 30)
 
     def inputs(self, draw: Draw, size: int) -> Inputs:

@@ -18,7 +18,6 @@ def overwritten(edge_index: np.ndarray, owned: np.ndarray, depth: int) -> np.nda
 
 
 class HaloDepths(Exercise):
-    name = "halo_depths"
     dtypes = (torch.int64, torch.int32)
     sizes = (2, 3, 5, 8, 30, 60)
 

@@ -13,7 +13,6 @@ from gpulab.workbook.lessons.exercises.kernel_exercise import BareKernelExercise
 
 
 class Drift(BareKernelExercise):
-    name = "drift"
     sizes = (1, 3, 65, 201, 1024)
     threads = 64
 
@@ -47,7 +46,6 @@ class Drift(BareKernelExercise):
 
 
 class RelaxRed(KernelExercise):
-    name = "relax_red"
     sizes = (1, 2, 3, 17, 32)
 
     def inputs(self, draw: Draw, size: int) -> Inputs:
@@ -75,7 +73,6 @@ class RelaxRed(KernelExercise):
 
 
 class Dipole(BareKernelExercise):
-    name = "dipole"
     sizes = (1, 3, 65, 300, 2048)
     blocks, block_dim = 4, 64
 
@@ -109,7 +106,6 @@ class Dipole(BareKernelExercise):
 
 
 class RescaleRows(BareKernelExercise):
-    name = "rescale_rows"
     sizes = (2, 3, 33, 70, 256)
 
     def inputs(self, draw: Draw, size: int) -> Inputs:
@@ -147,7 +143,6 @@ class RescaleRows(BareKernelExercise):
 
 
 class Oscillate(BareKernelExercise):
-    name = "oscillate"
     sizes = (1, 2, 33, 256)
 
     def inputs(self, draw: Draw, size: int) -> Inputs:

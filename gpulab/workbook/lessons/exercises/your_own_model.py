@@ -7,7 +7,6 @@ from gpulab.workbook.lessons.exercises.exercise import Draw, Exercise, Inputs, S
 
 
 class FromZeroPadded(Exercise):
-    name = "from_zero_padded"
     sizes = (1, 2, 3, 5, 70)
     forbids_loops_and_waits = True
 

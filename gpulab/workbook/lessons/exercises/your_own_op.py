@@ -50,7 +50,6 @@ class SumOverPairs(KernelExercise):
 
 
 class PotentialForward(SumOverPairs):
-    name = "potential_forward"
     inputs = staticmethod(charges_and_probes)
     expected = staticmethod(potential_by_scipy)
 
@@ -81,8 +80,6 @@ class Gradient(SumOverPairs):
 
 
 class ProbeGradient(Gradient):
-    name = "probe_gradient"
-
     def expected(self, **inputs: Any) -> Array:
         return gradients_by_autograd(**inputs)[0]
 
@@ -98,8 +95,6 @@ class ProbeGradient(Gradient):
 
 
 class AtomGradients(Gradient):
-    name = "atom_gradients"
-
     def expected(self, **inputs: Any) -> tuple[Array, ...]:
         return gradients_by_autograd(**inputs)[1:]
 
@@ -114,7 +109,6 @@ class AtomGradients(Gradient):
 
 
 class Potential(Exercise):
-    name = "potential"
     sizes, tolerance = SIZES[:-1], TOLERANCE
     inputs = staticmethod(charges_and_probes)
     expected = staticmethod(potential_by_scipy)
