@@ -12,7 +12,8 @@ from gpulab.workbook.measure.report import note
 
 
 def start() -> torch.device:
-    """Pick the device, seed torch, set the plot style and quieten Warp. Without a GPU, Triton will interpret."""
+    """Pick the device, seed torch and set the plot style, for the rest of the process. Warp becomes quiet, and builds
+    no backward passes for `wp.Tape`. Without a GPU, Triton will interpret."""
     device = pick_device()
     torch.manual_seed(0)
     use_style()
