@@ -57,19 +57,14 @@ def uneven(kind: str) -> Problem:
     return points, points, 0.5 if kind == "small clouds" else 0.05, 16
 
 
-def awkward(kind: str) -> Problem:
-    points = awkward_cloud(kind, 100_000)
+def awkward(kind: str, size: int) -> Problem:
+    if kind == "equal points":
+        return torch.ones(25_000, 3), torch.ones(size, 3), 1.0, 4096
+    if kind == "float64 at 1e22":  # the squares are beyond float32's range
+        points, queries, radius, _ = uniform(size)
+        return 1e22 * points.double(), 1e22 * queries.double(), 1e22 * radius, 16
+    points = awkward_cloud(kind, size)
     return points, points, 1.0, 16
-
-
-def huge_coordinates() -> Problem:
-    """Their squares are beyond float32's range."""
-    points, queries, radius, _ = uniform(100_000)
-    return 1e22 * points.double(), 1e22 * queries.double(), 1e22 * radius, 16
-
-
-def equal_points() -> Problem:
-    return torch.ones(25_000, 3), torch.ones(2_000, 3), 1.0, 4096
 
 
 def pointnet_level(clouds: int, size: int, centers: int, radius: float, cap: int) -> Problem:
@@ -178,11 +173,10 @@ def workloads(device: torch.device, full: bool) -> Iterator[Workload]:
     yield Workload(f"any, {body} in its grid", 8_000, car_in_its_grid)
     yield Workload(f"first, PointNet++ on the {body}", 16 * 512, lowest_indices)
     yield Workload("pairs, uniform", 200_000, pairs, 5)
-    hard_problems: dict[str, tuple[int, Callable[[], Problem]]]
-    hard_problems = {kind: (100_000, partial(awkward, kind)) for kind in AWKWARD}
-    hard_problems |= {"float64 at 1e22": (100_000, huge_coordinates), "equal points": (2_000, equal_points)}
-    for name, (size, make) in hard_problems.items():
-        yield Workload(f"awkward, {name}", size, partial(nearest, make, any=partial(ball_query, select="any")), 5)
+    for kind in (*AWKWARD, "float64 at 1e22", "equal points"):
+        size = 2_000 if kind == "equal points" else 100_000
+        make = partial(awkward, kind, size)
+        yield Workload(f"awkward, {kind}", size, partial(nearest, make, any=partial(ball_query, select="any")), 5)
     if full:
         for select in ("nearest", "any"):
             yield Workload(f"ten times the size, {select}", 2_000_000, partial(ten_times, select), 3)

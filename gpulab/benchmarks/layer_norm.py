@@ -29,17 +29,13 @@ def bare_layer_norm(width: int, device: torch.device) -> torch.nn.Module:
     return importlib.import_module("transformer_engine.pytorch").LayerNorm(width, device=device)
 
 
-def both_passes(layer: torch.nn.Module, x: torch.Tensor, dy: torch.Tensor) -> Callable[[], object]:
-    inputs = [x, *layer.parameters()]
-    return lambda: torch.autograd.grad(layer(x), inputs, dy)
-
-
 def layer_norm_passes(rows: int, device: torch.device, dtype: torch.dtype) -> Contenders:
     x = torch.randn(rows, 128, device=device, dtype=dtype, requires_grad=True)
     dy = torch.randn_like(x)
 
     def passes(layer: torch.nn.Module) -> Callable[[], object]:
-        return both_passes(layer.to(device, dtype), x, dy)
+        inputs = [x, *layer.to(device, dtype).parameters()]
+        return lambda: torch.autograd.grad(layer(x), inputs, dy)
 
     return {
         "nn.LayerNorm": passes(torch.nn.LayerNorm(128)),

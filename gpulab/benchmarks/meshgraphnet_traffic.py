@@ -4,7 +4,6 @@ The real model runs on fake tensors, which have a shape and a dtype but no value
 are stood in for: the two ways in which a LayerNorm treats dtypes on a GPU, and DGL's own kernels.
 """
 
-import re
 from collections.abc import Callable
 from typing import Any
 
@@ -14,7 +13,7 @@ from torch import nn
 from gpulab.layers.torch_internals import fake_tensors
 from gpulab.models import MeshGraphNet
 from gpulab.models.message_passing import GRAPHS, ONE_PIECE, Graph, Pieces, pyg_layer
-from gpulab.workbook.measure.profiling import REST
+from gpulab.workbook.measure.profiling import REST, first_match
 from gpulab.workbook.measure.traffic import bytes_by_op
 
 KINDS = {  # an op belongs to the first kind whose pattern its name matches
@@ -72,8 +71,7 @@ class DglInTorch(Graph):
 def by_kind(by_op: dict[str, int]) -> dict[str, int]:
     totals = dict.fromkeys([*KINDS, REST], 0)
     for op, moved in by_op.items():
-        kind = next((kind for kind, pattern in KINDS.items() if re.search(pattern, op)), REST)
-        totals[kind] += moved
+        totals[first_match([op], KINDS) or REST] += moved
     return totals
 
 

@@ -22,6 +22,7 @@ from gpulab.workbook.data.structures import Structure, benchmark_molecules, bund
 from gpulab.workbook.measure.timing import Contenders
 
 CUTOFF, SKIN = 5.0, 1.0
+GAS = "a sparse gas"
 SOLVATED = "periodic/5dfr_solv-cube_equil.pdb"
 
 
@@ -79,15 +80,6 @@ def protein_in_water() -> tuple[str, Structure]:
     return "solvated villin", bundled_structure("test")
 
 
-def awkward_atoms(kind: str) -> torch.Tensor:
-    return CUTOFF * awkward_cloud(kind, 20_000)
-
-
-def sparse_gas() -> torch.Tensor:
-    """Two million atoms with hardly a pair, so that the peak memory is all scratch."""
-    return 1000 * CUTOFF * random_points(2_000_000)
-
-
 def workloads(device: torch.device, full: bool) -> Iterator[Workload]:
     def searches(structure: Structure, copies: int) -> Contenders:
         _, positions, systems = structure.to(device).repeat(copies)
@@ -133,8 +125,9 @@ def workloads(device: torch.device, full: bool) -> Iterator[Workload]:
 
         return {"gpulab, no skin": partial(run, 0.0), "gpulab": partial(run, SKIN)}
 
-    def against_vesin(make: Callable[[], torch.Tensor]) -> Contenders:
-        positions = make()
+    def awkward(kind: str, size: int) -> Contenders:
+        """The gas has hardly a pair, so its peak memory is all scratch."""
+        positions = 1000 * CUTOFF * random_points(size) if kind == GAS else CUTOFF * awkward_cloud(kind, size)
         return {"vesin": with_vesin([positions], None), "gpulab": partial(neighbor_list, positions.to(device), CUTOFF)}
 
     def backward(structure: Structure) -> Contenders:
@@ -178,9 +171,9 @@ def workloads(device: torch.device, full: bool) -> Iterator[Workload]:
     yield Workload("200 steps at constant pressure, argon at 8 A", 256, constant_pressure, 7)
     yield Workload(f"backward, {water}", len(solvated.numbers), partial(backward, solvated))
     for kind in AWKWARD:
-        yield Workload(f"awkward, {kind}", 20_000, partial(against_vesin, partial(awkward_atoms, kind)), 5)
+        yield Workload(f"awkward, {kind}", 20_000, partial(awkward, kind, 20_000), 5)
     if full:
-        yield Workload("awkward, a sparse gas", 2_000_000, partial(against_vesin, sparse_gas), 3)
+        yield Workload(f"awkward, {GAS}", 2_000_000, partial(awkward, GAS, 2_000_000), 3)
     yield Workload(f"inference, {protein}", len(dhfr.numbers), partial(inference, dhfr), 5)
     yield from backward_workloads(device, full)
 

@@ -1,6 +1,5 @@
 """What can be known about the CUDA kernels without a GPU. `python -m gpulab.benchmarks.resources` prints it."""
 
-import importlib
 import os
 import re
 import subprocess
@@ -22,6 +21,7 @@ from gpulab.layers.neighbor_list.build import build_kernels
 from gpulab.layers.neighbor_list.count import count_kernels
 from gpulab.layers.neighbor_list.lattice import reduce_cells
 from gpulab.layers.neighbor_list.write import write_kernels
+from gpulab.lockstep.occupancy import find_cuobjdump
 from gpulab.lockstep.patching import replaced
 from gpulab.lockstep.tables import Table
 
@@ -46,7 +46,8 @@ def warp_kernels(dtype: torch.dtype) -> list[wp.Kernel]:
 
 
 def read_cubin(path: Path) -> tuple[int, int]:
-    tool = Path(importlib.import_module("triton").__path__[0], "backends/nvidia/bin/cuobjdump")
+    if (tool := find_cuobjdump()) is None:
+        raise RuntimeError("reading machine code needs cuobjdump, which comes with Triton")
     report = subprocess.run([tool, "--dump-resource-usage", path], capture_output=True, text=True, check=True).stdout
     ((registers, stack, local),) = re.findall(r"REG:(\d+) STACK:(\d+) SHARED:\d+ LOCAL:(\d+)", report)
     return int(registers), int(stack) + int(local)

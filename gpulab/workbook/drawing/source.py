@@ -1,5 +1,6 @@
 """Listings of the package's own code, which cannot go stale as a copy in a lesson would."""
 
+import ast
 import inspect
 import textwrap
 from typing import Any
@@ -15,28 +16,15 @@ def find_line(lines: list[str], text: str, start: int = 0) -> int:
     raise ValueError(f"the function has no line with {text!r} in it, from its line {start + 1} on")
 
 
-def indent_of(line: str) -> int:
-    return len(line) - len(line.lstrip())
-
-
-def end_of_statement(lines: list[str], start: int) -> int:
-    """The last line of the statement that starts at `start`, with its body and its closing bracket."""
-    end = start
-    for number in range(start + 1, len(lines)):
-        text = lines[number].strip()
-        if not text:
-            continue
-        if indent_of(lines[number]) <= indent_of(lines[start]) and text[0] not in ")]}":
-            break
-        end = number
-    return end
-
-
 def excerpt(function: Any, first: str, last: str | None) -> str:
-    lines = inspect.getsource(getattr(function, "func", getattr(function, "fn", function))).splitlines()
-    start = find_line(lines, first)
-    end = len(lines) - 1 if last is None else end_of_statement(lines, find_line(lines, last, start))
-    return textwrap.dedent("\n".join(lines[start : end + 1]))
+    source = textwrap.dedent(inspect.getsource(getattr(function, "func", function)))  # as a Warp function keeps it
+    lines = source.splitlines()
+    start, end = find_line(lines, first), None
+    if last is not None:
+        statements = [node for node in ast.walk(ast.parse(source)) if isinstance(node, ast.stmt)]
+        line = find_line(lines, last, start) + 1
+        end = max((node for node in statements if node.lineno <= line), key=lambda node: node.lineno).end_lineno
+    return textwrap.dedent("\n".join(lines[start:end]))
 
 
 def show_source(function: Any, first: str = "def ", last: str | None = None) -> None:

@@ -154,11 +154,9 @@ def breakdowns_in_turn(
     calls: dict[str, list[Breakdown]] = {name: [] for name in functions}
     for name, function in [*functions.items()] * repeats:
         calls[name].append(profile_once(function, device, groups, phases))
-    return {name: median_call(profiles) for name, profiles in calls.items()}
-
-
-def median_call(calls: list[Breakdown]) -> Breakdown:
-    return sorted(calls, key=lambda call: sum(call.host.values()))[(len(calls) - 1) // 2]
+    for profiles in calls.values():
+        profiles.sort(key=lambda call: sum(call.host.values()))
+    return {name: profiles[(repeats - 1) // 2] for name, profiles in calls.items()}
 
 
 def profile_once(
@@ -191,17 +189,11 @@ def profile_once(
             is_copy = kernel.name.startswith("Memcpy") and not is_asked_for(names, groups)
             gpu[COPIES if is_copy else group] += kernel.duration / 1e6
     on_gpu = [e for e in profiler.events() or [] if e.device_type != torch.autograd.DeviceType.CPU]
-    gpu["kernels that no op claims"] = sum(e.device_time_total for e in on_gpu if not e.is_user_annotation) / 1e6 - sum(
-        gpu.values()
-    )
+    gpu_seconds = sum(event.device_time_total for event in on_gpu if not event.is_user_annotation) / 1e6
+    gpu["kernels that no op claims"] = gpu_seconds - sum(gpu.values())
 
     def ranked(seconds: Mapping[str, float]) -> dict[str, float]:
         return {name: value for name, value in sorted(seconds.items(), key=lambda item: -item[1]) if value > 1e-9}
 
-    return Breakdown(
-        ranked(host),
-        ranked(gpu),
-        sum(event.name in READS_BACK and ASSERTION not in names_around(event) for event in events),
-        hardware(device),
-        tuple(groups or ()),
-    )
+    reads_back = sum(event.name in READS_BACK and ASSERTION not in names_around(event) for event in events)
+    return Breakdown(ranked(host), ranked(gpu), reads_back, hardware(device), tuple(groups or ()))

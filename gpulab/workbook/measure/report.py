@@ -2,16 +2,12 @@
 
 import html
 import sys
-from typing import Any
-
-
-def notebook_shell() -> Any:
-    return sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
 
 
 def note(text: str) -> None:
     """Show a line that holds a time, a size or a device name. `print` is for what must never change."""
-    if (shell := notebook_shell()) is None:
+    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+    if shell is None:
         print(text)
     else:
         page = f'<p class="mathjax_ignore">{html.escape(text)}</p>'

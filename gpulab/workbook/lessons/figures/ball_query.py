@@ -10,6 +10,7 @@ from matplotlib.patches import Circle, Rectangle
 from scipy.spatial import KDTree
 
 from gpulab.lockstep import Run
+from gpulab.lockstep.threads import WARP
 from gpulab.workbook.drawing.colors import COLORS
 from gpulab.workbook.drawing.plots import literal, plot_relative, show
 from gpulab.workbook.measure.check_inputs import as_array
@@ -18,24 +19,14 @@ from gpulab.workbook.measure.timing import Timings
 
 GREY = "#BBBBBB"
 FEW_POINTS = 2000  # with fewer, the ladder shows little gain
-WARP = 32  # threads
 BOX = 16  # points in one of the tree's smallest boxes
-
-
-def dot_size(count: int) -> float:
-    """Small dots for a dense cloud, and large ones for a file with only a few points."""
-    return float(np.clip(10_000 / count, 0.6, 30))
-
-
-def widest_axes(cloud: np.ndarray) -> list[int]:
-    """The two axes that show a patch of surface face on."""
-    return sorted(np.argsort(-cloud.std(0), kind="stable")[:2].tolist())
 
 
 def draw_problem(points: torch.Tensor, queries: torch.Tensor, radius: float) -> None:
     cloud, some_queries = as_array(points), as_array(queries[:300])
     axes = plt.figure(figsize=(8, 3.8)).add_subplot(projection="3d")
-    axes.scatter(*cloud.T, c=cloud[:, 2], s=dot_size(len(cloud)), cmap="cividis")
+    dot_size = np.clip(10_000 / len(cloud), 0.6, 30)  # small for a dense cloud, and large for a few points
+    axes.scatter(*cloud.T, c=cloud[:, 2], s=dot_size, cmap="cividis")
     axes.scatter(*some_queries.T, color="black", marker="+", s=16, linewidths=0.7)
     axes.set_box_aspect(np.ptp(some_queries, axis=0), zoom=1.15)
     axes.set_axis_off()
@@ -109,7 +100,8 @@ def draw_one_query(points: torch.Tensor, radius: float, cell: float, cap: int) -
     candidates = np.flatnonzero(((cloud >= low * cell) & (cloud < high * cell)).all(1))
     inside = np.flatnonzero(distances <= radius)
     kept = inside[distances[inside].argsort()[:cap]]
-    view = widest_axes(cloud[distances.argsort()[:50]])
+    patch = cloud[distances.argsort()[:50]]
+    view = sorted(np.argsort(-patch.std(0), kind="stable")[:2])  # the two axes that show it face on
 
     axes = plt.subplots(figsize=(7.5, 4))[1]
     groups = {"in the cells": (candidates, GREY), "in the ball": (inside, COLORS[1]), "nearest K": (kept, COLORS[0])}

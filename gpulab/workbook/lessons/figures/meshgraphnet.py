@@ -5,7 +5,6 @@ from collections.abc import Mapping
 import matplotlib.pyplot as plt
 import numpy as np
 import torch
-from matplotlib.axes import Axes
 from matplotlib.collections import LineCollection
 from matplotlib.patches import Circle
 
@@ -49,15 +48,12 @@ def plot_fig_10(timings: Timings) -> None:
     times.legend(loc="upper left", ncols=4, fontsize=8)
     if has_memory:
         plot_bars(timings, None, "nodes (with six edges each)", panels["M"]).set_title("Measured here: peak memory")
-    plot_published(panels["P"])
-    panels["P"].set_ylim(times.get_ylim())
 
-
-def plot_published(axes: Axes) -> None:
-    axes.bar(list(PUBLISHED), list(PUBLISHED.values()), color="white", edgecolor="black", hatch="//")
-    axes.set(title="Published, on a GPU", ylabel="time relative to the baseline")
-    axes.tick_params(axis="x", labelsize=8)
-    axes.grid(axis="x", visible=False)
+    claims = panels["P"]
+    claims.bar(list(PUBLISHED), list(PUBLISHED.values()), color="white", edgecolor="black", hatch="//")
+    claims.set(title="Published, on a GPU", ylabel="time relative to the baseline", ylim=times.get_ylim())
+    claims.tick_params(axis="x", labelsize=8)
+    claims.grid(axis="x", visible=False)
 
 
 def plot_bytes(counted: Mapping[str, Mapping[str, int]]) -> None:

@@ -11,7 +11,7 @@ def draw_first_and_later_calls(seconds: Sequence[float]) -> None:
     microseconds = [1e6 * time for time in seconds]
     first, later = plt.subplots(1, 2, figsize=(9, 3.2))[1]
     first.plot(range(1, 21), microseconds[:20], "o-")
-    first.set(xlabel="call", ylabel="time (µs)", title="The first 20 calls", xticks=[1, 5, 10, 15, 20], yscale="log")
+    first.set(xlabel="call", ylabel="time (µs)", title="The first 20 calls", xticks=[1, 5, 10, 15, 20])
     log_axes(first, "y")
     later.hist(microseconds[20:], bins=40)
     later.set(xlabel="time (µs)", ylabel="calls", title=f"The other {len(seconds) - 20}")

@@ -33,13 +33,10 @@ def draw_terms(probes: int = 5, atoms: int = 7) -> None:
     axes = plt.subplots(figsize=(8, 3.2))[1]
     for p, a in np.ndindex(probes, atoms):
         axes.add_patch(Rectangle((a - 0.45, p - 0.45), 0.9, 0.9, color="#E4E4E4"))
-    row = Rectangle(
-        (-0.5, 0.5), atoms, 1, color=COLORS[0], alpha=0.5, label="probe 1 is in these terms,\nall in output 1"
-    )
-    column = Rectangle(
-        (3.5, -0.5), 1, probes, color=COLORS[1], alpha=0.5, label="atom 4 is in these,\none in every output"
-    )
-    axes.legend(handles=[axes.add_patch(row), axes.add_patch(column)], loc="upper left", bbox_to_anchor=(1.02, 1))
+    row = axes.add_patch(Rectangle((-0.5, 0.5), atoms, 1, color=COLORS[0], alpha=0.5))
+    column = axes.add_patch(Rectangle((3.5, -0.5), 1, probes, color=COLORS[1], alpha=0.5))
+    labels = ["probe 1 is in these terms,\nall in output 1", "atom 4 is in these,\none in every output"]
+    axes.legend([row, column], labels, loc="upper left", bbox_to_anchor=(1.02, 1))
     axes.set(xlim=(-0.6, atoms - 0.4), ylim=(probes - 0.4, -0.6), xlabel="atom a", ylabel="probe p", aspect=1)
     axes.set(xticks=range(atoms), yticks=range(probes))
     axes.grid(visible=False)
