@@ -24,10 +24,6 @@ from gpulab.workbook.training.prediction import describe_error, write_prediction
 from gpulab.workbook.training.problem import Evaluation, Problem, built_in_problem, own_problem
 
 
-class Refusal(ValueError):
-    """A cause that the user can mend, and that `main` prints without a traceback."""
-
-
 def from_every_rank(value: object) -> list[object]:
     values: list[object] = [None] * dist.get_world_size()
     dist.all_gather_object(values, value)
@@ -44,22 +40,11 @@ def failing_together() -> Iterator[None]:
         my_cause = str(error)
     for cause in from_every_rank(my_cause):
         if cause is not None:
-            raise Refusal(cause)
-
-
-@contextlib.contextmanager
-def refusing() -> Iterator[None]:
-    """For rank 0's writes, which may meet a full disk, or a file that appeared during the run."""
-    try:
-        yield
-    except (ValueError, OSError) as error:
-        raise Refusal(error) from error
+            raise ValueError(cause)
 
 
 def check_writable(path: Path) -> None:
     """Find out now, and not after the training."""
-    if path.is_dir():
-        raise ValueError(f"Cannot write {path}: it is a folder")
     folder = path.resolve().parent if path.is_symlink() else path.parent
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -76,7 +61,7 @@ def check_same_data(problem: Problem) -> None:
     everyones = from_every_rank(mine)
     for rank, theirs in enumerate(everyones):
         if theirs != everyones[0]:
-            raise Refusal(f"rank {rank} read other data than rank 0. Every machine needs the same files.")
+            raise ValueError(f"rank {rank} read other data than rank 0. Every machine needs the same files.")
 
 
 def prepare(options: argparse.Namespace, checkpoint: CheckpointFile) -> tuple[Problem, State | None]:
@@ -138,10 +123,11 @@ def train(options: argparse.Namespace, device: torch.device) -> None:
         dist.all_reduce(loss := loss.detach())
         losses.append(loss.item())
         if not math.isfinite(losses[-1]):
-            raise Refusal(f"the loss is {losses[-1]} at step {step}. Try a lower --learning-rate.")
+            raise ValueError(f"the loss is {losses[-1]} at step {step}. Try a lower --learning-rate.")
         if rank == 0 and (step % options.save_every == 0 or step == options.steps):
-            with refusing():
-                checkpoint.save({**problem.record, "losses": losses, **progress_of(model, optimizer)})
+            gradients = {name: parameter.grad for name, parameter in model.named_parameters()}
+            progress = {"model": model.state_dict(), "optimizer": optimizer.state_dict(), "gradients": gradients}
+            checkpoint.save({**problem.record, "losses": losses, **progress})
             print(f"step {step}: loss {losses[-1]:.6f}", flush=True)
 
     dist.barrier()  # the last checkpoint is written
@@ -149,11 +135,6 @@ def train(options: argparse.Namespace, device: torch.device) -> None:
         output = predict_in_parts(model, problem.evaluation, device)
         if rank == 0:
             report(problem.evaluation, output, options.prediction)
-
-
-def progress_of(model: MeshGraphNet, optimizer: torch.optim.Optimizer) -> State:
-    gradients = {name: parameter.grad for name, parameter in model.named_parameters()}
-    return {"model": model.state_dict(), "optimizer": optimizer.state_dict(), "gradients": gradients}
 
 
 @torch.no_grad()
@@ -172,8 +153,7 @@ def report(evaluation: Evaluation, output: torch.Tensor, prediction_file: Path |
     for name, values in predicted.items():
         print(" ", describe_error(name, values, evaluation.simulation.fields[name]), flush=True)
     if prediction_file:
-        with refusing():
-            write_prediction(prediction_file, evaluation.simulation, predicted)
+        write_prediction(prediction_file, evaluation.simulation, predicted)
         print(f"Wrote {prediction_file}", flush=True)
 
 
@@ -183,7 +163,7 @@ def join_ranks(options: argparse.Namespace) -> torch.device:
     if device.type == "cuda":
         gpus = torch.cuda.device_count() if device.index is None else 1
         if int(os.environ.get("LOCAL_WORLD_SIZE", 1)) > gpus:
-            raise Refusal(f"each rank needs a GPU, and --device {device} has {gpus}. Use fewer ranks or --device cpu")
+            raise ValueError(f"each rank needs a GPU, and {device} has {gpus}. Use fewer ranks or --device cpu")
         device = torch.device("cuda", device.index or int(os.environ.get("LOCAL_RANK", 0)))
         torch.cuda.set_device(device)
     backend, gpu = ("nccl", device) if device.type == "cuda" else ("gloo", None)
@@ -199,7 +179,7 @@ def main(arguments: list[str] | None = None) -> None:
     options = make_parser().parse_args(arguments)
     try:
         train(options, join_ranks(options))
-    except Refusal as refusal:
+    except (ValueError, OSError) as refusal:  # a cause that the user can mend, such as bad input or a full disk
         # The frames hold DistributedDataParallel, whose destructor can deadlock if it outlives the process group.
         traceback.clear_frames(refusal.__traceback__)
         sys.exit(f"train_parts: error: {refusal}")

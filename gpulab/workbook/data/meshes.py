@@ -1,6 +1,6 @@
 """The reader's own points, meshes and fields."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -16,7 +16,7 @@ from gpulab.workbook.data.formats.su2 import load_su2
 from gpulab.workbook.data.formats.vtk import load_legacy_vtk, load_vtp, load_vtu
 from gpulab.workbook.data.precision import as_coordinates, as_tensor, check_dtype
 
-MESH_LOADERS = {
+MESH_LOADERS: dict[str, Callable[[File], Contents]] = {
     ".stl": load_stl,
     ".obj": load_obj,
     ".ply": load_ply,
@@ -84,26 +84,18 @@ def as_field(values: np.ndarray, dtype: torch.dtype, name: str) -> torch.Tensor:
 
 
 def read_mesh_and_fields(
-    file: FileName,
-    names: str | Iterable[str],
-    dtype: torch.dtype = torch.float32,
-    *,
-    points_dtype: torch.dtype | None = None,
-    always_average: bool = False,
+    file: FileName, names: Iterable[str], points_dtype: torch.dtype, dtype: torch.dtype, *, always_average: bool = False
 ) -> tuple[Mesh, dict[str, torch.Tensor]]:
     """`read_mesh` and `read_fields` from one reading of the file."""
-    wanted = [names] if isinstance(names, str) else list(names)
-    if not all(isinstance(name, str) for name in wanted):
-        raise TypeError(f"each field's name must be a string, got {wanted}")
     check_dtype(dtype)
     with loaded(file, MESH_LOADERS) as contents:
         points = checked_points(contents)
         kept, edge_index = graph_of(contents)
         points = points[kept]
         flat = np.ptp(points[:, 2]) == 0
-        coordinates = as_coordinates(points[:, :2] if flat else points, points_dtype or dtype, edge_index.numpy())
+        coordinates = as_coordinates(points[:, :2] if flat else points, points_dtype, edge_index.numpy())
         fields = {}
-        for name in wanted:
+        for name in names:
             fields[name] = as_field(field_at_points(contents, name, dtype, always_average)[kept], dtype, name)
         return Mesh(coordinates, edge_index), fields
 
@@ -119,7 +111,7 @@ def read_mesh(name: FileName, dtype: torch.dtype = torch.float32) -> Mesh:
     """The corners and edges of the cells of an STL, OBJ, PLY, VTU, VTP, VTK, MSH or SU2 file. Flat meshes get two
     coordinates. Points on no edge, such as the mid-side nodes of curved cells, are not part of the graph.
     PLY's polygons come as triangles."""
-    return read_mesh_and_fields(name, [], dtype)[0]
+    return read_mesh_and_fields(name, [], dtype, dtype)[0]
 
 
 def read_fields(
@@ -127,4 +119,7 @@ def read_fields(
 ) -> dict[str, torch.Tensor]:
     """The named fields as `(N, C)` tensors, row for row with `read_mesh(file).points`. Cell data is averaged to
     the points, but of integer labels each point gets the commonest."""
-    return read_mesh_and_fields(file, names, dtype, points_dtype=torch.float64)[1]
+    wanted = [names] if isinstance(names, str) else list(names)
+    if not all(isinstance(name, str) for name in wanted):
+        raise TypeError(f"each field's name must be a string, got {wanted}")
+    return read_mesh_and_fields(file, wanted, torch.float64, dtype)[1]

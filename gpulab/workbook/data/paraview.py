@@ -78,13 +78,11 @@ def write_vtu(source: FileName, fields: Mapping[str, torch.Tensor | np.ndarray],
     new_index[kept] = np.arange(len(kept))
     grid = pyvista.UnstructuredGrid(*vtk_cells(contents.blocks, new_index), points[kept])
     for name, field in fields.items():
-        values = torch.as_tensor(field).detach().cpu()
+        values = np.asarray(field)
         if values.ndim not in (1, 2) or len(values) != len(kept):
-            raise ValueError(f"{name!r} has shape {tuple(values.shape)}, but {source} has {len(kept):,} mesh points")
-        if values.dtype != torch.float64:
-            values = values.float() if values.is_floating_point() else values.long()
+            raise ValueError(f"{name!r} has shape {values.shape}, but {source} has {len(kept):,} mesh points")
         in_xml = escape(name, {'"': "&quot;"}).encode("ascii", "xmlcharrefreplace").decode()  # VTK does not do it
-        grid.point_data[in_xml] = values.reshape(len(values), -1).squeeze(1).contiguous().numpy()
+        grid.point_data[in_xml] = values.squeeze()
     writer = vtkXMLUnstructuredGridWriter(write_to_output_string=True)
     writer.SetInputData(grid)
     writer.SetDataModeToBinary()

@@ -15,9 +15,9 @@ SMOOTH = 0.5  # the mean squared step along an edge, over the variance. It is 2 
 SHORTEST_EDGE = 1e-6  # relative to the typical one: two nodes may lie in one place
 
 
-def mean_squared_step(values: torch.Tensor, mesh: Mesh) -> torch.Tensor:
+def steps_along_edges(values: torch.Tensor, mesh: Mesh) -> torch.Tensor:
     source, destination = mesh.edge_index
-    return (values[source] - values[destination]).square().mean(0)
+    return values[source] - values[destination]
 
 
 class Scale(NamedTuple):
@@ -33,7 +33,7 @@ class Scale(NamedTuple):
         std, mean = torch.std_mean(values, dim=0, correction=0)
         varies = (std > FAINT * values.abs().max()) & (std > NOISE * std.max())
         if meshes and not varies.all():
-            steps = [mean_squared_step(tensor, mesh) for tensor, mesh in zip(tensors, meshes, strict=True)]
+            steps = [step.square().mean(0) for step in map(steps_along_edges, tensors, meshes)]
             is_smooth = torch.stack(steps).mean(0) < SMOOTH * std.square()
             varies |= is_smooth & (std > ROUNDING * values.abs().max())
         return cls(mean, std.where(varies, 0))
@@ -45,14 +45,9 @@ class Scale(NamedTuple):
         return normalized.double() * self.std + self.mean
 
 
-def edge_vectors(mesh: Mesh) -> torch.Tensor:
-    source, destination = mesh.edge_index
-    return mesh.points[source] - mesh.points[destination]
-
-
 def edge_lengths(mesh: Mesh) -> torch.Tensor:
     """Without those between two nodes in one place."""
-    lengths = edge_vectors(mesh).norm(dim=1)
+    lengths = steps_along_edges(mesh.points, mesh).norm(dim=1)
     return lengths[lengths > 0]
 
 
@@ -99,7 +94,7 @@ class Statistics(NamedTuple):
     def features(self, simulation: Simulation) -> tuple[torch.Tensor, torch.Tensor]:
         """The model's float32 inputs: a row for each node, and one for each edge."""
         points, (_, destination) = simulation.mesh
-        vectors = edge_vectors(simulation.mesh) / self.edge_length
+        vectors = steps_along_edges(points, simulation.mesh) / self.edge_length
         lengths = vectors.norm(dim=1, keepdim=True).clamp(min=SHORTEST_EDGE)
         # Cells at a wall may be a thousand times smaller than those far away, hence the logarithm.
         edges = torch.cat([vectors / lengths, lengths.log()], 1)

@@ -48,16 +48,13 @@ def in_words(values: torch.Tensor, digits: int = 9) -> str:
     return low if low == high else f"{low} to {high}"
 
 
-def names_of(name: str, components: int) -> list[str]:
-    return [name] if components == 1 else [f"{name}[{component}]" for component in range(components)]
-
-
 def columns_of(simulation: Simulation, statistics: Statistics) -> Iterator[tuple[list[str], torch.Tensor, Scale]]:
     """The position, and then each input: the names of its components, its values and its scale."""
     points = simulation.mesh.points
     yield list("xyz")[: points.shape[1]], points, statistics.position
     for name, scale in statistics.inputs.items():
-        yield names_of(name, len(scale.mean)), simulation.fields[name], scale
+        components = [f"{name}[{component}]" for component in range(len(scale.mean))]
+        yield components if len(components) > 1 else [name], simulation.fields[name], scale
 
 
 def rounding_of(scale: Scale) -> torch.Tensor:

@@ -35,7 +35,7 @@ def sha256(*tensors: torch.Tensor) -> str:
 
 def read_simulation(file: FileName, names: Sequence[str]) -> Simulation:
     """Labels on cells are averaged too. The commonest label at each point could hide a layer that is one cell thick."""
-    mesh, fields = read_mesh_and_fields(file, names, torch.float64, always_average=True)
+    mesh, fields = read_mesh_and_fields(file, names, torch.float64, torch.float64, always_average=True)
     for name, values in fields.items():
         if bad := int((~values.isfinite()).any(1).sum()):
             raise ValueError(f"{name} in {file} is NaN or infinite at {bad:,} of {len(values):,} nodes")

@@ -137,7 +137,7 @@ def test_written_cells_fill_the_same_space(tmp_path, example, suffix):
 
 def test_writing_keeps_any_name(tmp_path):
     name, output = 'Δp <"a" & b>', tmp_path / "new folder" / "out.vtu"
-    write_vtu(save_case(tmp_path / "case.obj"), {name: torch.arange(5.0, requires_grad=True)[:, None]}, output)
+    write_vtu(save_case(tmp_path / "case.obj"), {name: torch.arange(5.0)[:, None]}, output)
     written = pyvista.read(output)
     assert written[name].tolist() == [0, 1, 2, 3, 4]
     assert written.points.tolist() == POINTS[USED].tolist() and written.area == 1.5

@@ -104,5 +104,5 @@ def test_a_rank_takes_the_named_gpu_or_else_its_own_and_shares_it_with_none(monk
     monkeypatch.setenv("LOCAL_WORLD_SIZE", str(ranks))
     assert [train_parts.join_ranks(options)] == made_current == [torch.device("cuda", gpu)]
     monkeypatch.setenv("LOCAL_WORLD_SIZE", str(ranks + 1))
-    with pytest.raises(ValueError, match=f"each rank needs a GPU, and --device {name} has {ranks}"):
+    with pytest.raises(ValueError, match=f"each rank needs a GPU, and {name} has {ranks}"):
         train_parts.join_ranks(options)

@@ -5,13 +5,14 @@ from functools import cached_property
 
 import numpy as np
 from ase.cell import Cell
-from ase.data import atomic_numbers, covalent_radii
+from ase.data import chemical_symbols, covalent_radii
 
 from gpulab.workbook.data.atoms.nearby import Nearby
 from gpulab.workbook.data.atoms.sites import Site
 
 SAMPLE = 15  # of the atoms that share a name and a kind of residue, so many are measured
 PARTNERS = ("H", "C", "N", "O", "S", "P", "B")  # the first letters of the neighbors whose bonds are measured
+RADIUS = dict(zip(chemical_symbols, covalent_radii, strict=True))
 
 Bond = tuple[str, float]  # a neighbor's first letter, and its distance
 
@@ -40,14 +41,10 @@ class Bonds:
         return [self.of_site(index, in_residue) for index in indices[:SAMPLE]]
 
 
-def radius(symbol: str) -> float:
-    return covalent_radii[atomic_numbers[symbol]]
-
-
 def stretch(atoms: list[list[Bond]], symbol: str) -> float:
     """The median of the atoms' shortest bonds, as a multiple of the length that it would have for that element."""
     shortest = [
-        min((length / (radius(symbol) + radius(partner)) for partner, length in bonds), default=np.inf)
+        min((length / (RADIUS[symbol] + RADIUS[partner]) for partner, length in bonds), default=np.inf)
         for bonds in atoms
     ]
     return statistics.median_low(shortest)

@@ -27,11 +27,6 @@ class Site(NamedTuple):
     flush_left: bool = False  # the name starts where a PDB file starts those of two-letter elements
 
 
-def residues(sites: list[Site]) -> Iterator[list[Site]]:
-    for _, residue in itertools.groupby(sites, lambda site: (site.residue_id, site.residue)):
-        yield list(residue)
-
-
 def one_location(sites: list[Site]) -> list[Site]:
     """Keep each residue's first alternate location. Sites without a letter all stay, whatever their names."""
     first: dict[str, Site] = {}
@@ -88,7 +83,8 @@ def warn_of_virtual(names: list[str]) -> None:
 
 
 def without_virtual_sites(sites: list[Site]) -> list[Site]:
-    named = itertools.chain.from_iterable(map(named_as_virtual, residues(sites)))
+    residues = itertools.groupby(sites, lambda site: (site.residue_id, site.residue))
+    named = (is_virtual for _, residue in residues for is_virtual in named_as_virtual(list(residue)))
     virtual = {index for index, is_virtual in enumerate(named) if is_virtual} | drude_particles(sites)
     if len(virtual) == len(sites):
         raise ValueError("it holds no atoms")

@@ -128,7 +128,6 @@ def load_msh(file: File) -> Contents:
                     corners = corners[:, [0, 2, 1, 3, 5, 4]]
                 contents.blocks.append(Block(shape, corners, len(element_tags) + np.arange(len(table))))
                 element_tags = np.concatenate([element_tags, table[:, 0]])
-    for numbers in sections:
         if numbers.name in ("Nodes", "Elements"):
             numbers.finish()
     data = [numbers for numbers in sections if numbers.name in ("NodeData", "ElementData", "ElementNodeData")]

@@ -5,6 +5,7 @@ import re
 import tempfile
 import warnings
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -78,20 +79,18 @@ def contents_of(grid: "UnstructuredGrid", declared_float32: bool) -> Contents:
                 contents.field_faults[name] = f"has {len(values):,} rows in place of {rows:,}"
             else:
                 fields[name] = values
-    if grid.n_cells == 0:
-        return contents
     if unknown := set(np.unique(grid.celltypes).tolist()) - KNOWN_TYPES:
         contents.cell_fault = f"cells of VTK's type {min(unknown)} are not supported"
-    else:
+    elif grid.n_cells:
         contents.blocks = blocks_of(grid)
     return contents
 
 
-def load_xml(content: bytes, suffix: str) -> Contents:
+def load_xml(file: File, kind: str, suffix: str) -> Contents:
     """Each piece is read on its own. When VTK's reader joins them, later polyhedra get the first piece's points."""
     import pyvista
 
-    content, widened = re.subn(*XML_POINTS, content)
+    content, widened = re.subn(*XML_POINTS, plain_xml(file.read(), kind))
     with temporary_copy(content, suffix) as copy:
         with faults_raised():
             reader = pyvista.get_reader(copy)
@@ -115,12 +114,8 @@ def load_xml(content: bytes, suffix: str) -> Contents:
     return contents
 
 
-def load_vtu(file: File) -> Contents:
-    return load_xml(plain_xml(file.read(), "UnstructuredGrid"), ".vtu")
-
-
-def load_vtp(file: File) -> Contents:
-    return load_xml(plain_xml(file.read(), "PolyData"), ".vtp")
+load_vtu = partial(load_xml, kind="UnstructuredGrid", suffix=".vtu")
+load_vtp = partial(load_xml, kind="PolyData", suffix=".vtp")
 
 
 def check_field_sections(content: bytes) -> None:
