@@ -15,6 +15,10 @@ from gpulab.saving import checksum, create_file, writing
 RECORD = ".gpulab-checksums"  # a line for every version of every file that gpulab has brought to the folder
 
 
+def is_checkout(folder: Path) -> bool:
+    return (folder / "gpulab/bundle.py").is_file()
+
+
 def bundled_files() -> list[Path]:
     files = [path for name in ("notebooks", "docs", "data") for path in (BUNDLE / name).rglob("*") if path.is_file()]
     names = sorted(path.relative_to(BUNDLE) for path in files)
@@ -39,7 +43,8 @@ def copy_workbook(folder: Path) -> tuple[list[Path], list[Path], list[Path]]:
     """The names that were added, those that were updated, and those that differ but were kept."""
     added, updated, kept = [], [], []
     names = bundled_files()
-    record = extend_record(folder / RECORD, names)
+    # A checkout's own lessons may hold the reader's answers, so their copies are never taken for unchanged.
+    record = extend_record(folder / RECORD, [] if is_checkout(BUNDLE) else names)
     for name in names:
         source, target = BUNDLE / name, folder / name
         if not os.path.lexists(target) and create_file(target, source.read_bytes()):
@@ -75,7 +80,7 @@ def open_jupyterlab(folder: Path, flags: Sequence[str]) -> int:
 
 
 def run(folder: Path, no_open: bool, jupyter_flags: Sequence[str] = ()) -> int:
-    if not (folder / "gpulab/bundle.py").is_file():  # a checkout's files are git's to manage
+    if not is_checkout(folder):  # a checkout's files are git's to manage
         added, updated, kept = copy_workbook(folder)
         print(f"The workbook is in {folder} (files added: {len(added)}, updated: {len(updated)}).")
         if kept:

@@ -140,3 +140,10 @@ def test_a_checkout_is_not_changed(book, run_lab):
     write(book, before := FIRST | {"gpulab/bundle.py": ""})
     run_lab(SECOND)
     assert contents(book) == before and not (book / lab.RECORD).exists()
+
+
+def test_an_edit_that_was_copied_from_a_checkout_is_kept(book, run_lab):
+    """`make lab` opens the checkout itself, so its lessons may hold answers of which the copy is the only trace."""
+    run_lab(FIRST | {LESSON: "solved", "gpulab/bundle.py": ""})
+    run_lab(SECOND)
+    assert (book / LESSON).read_text() == "solved"
