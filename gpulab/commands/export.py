@@ -89,7 +89,9 @@ def read_source(name: str) -> Source:
         elif node is not module.body[0]:
             continue
         del lines[node.lineno - 1 : node.end_lineno]
-    return Source(ast.get_docstring(module) or "", imports, public, defined_names(module.body), "".join(lines).strip())
+    about = ast.get_docstring(module) or ""
+    about = about.split("\n\n")[0] if path.is_dir() else about  # the rest is a guide to the folder
+    return Source(about, imports, public, defined_names(module.body), "".join(lines).strip())
 
 
 def gather(name: str, sources: dict[str, Source]) -> None:

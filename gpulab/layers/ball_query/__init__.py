@@ -1,7 +1,7 @@
 """Ball query: the points within a radius of each query.
 
 A call goes through this folder in one direction: `parse`, then `op`, which has `build` make a `grid` or a `tree` and
-runs `find_in_grid` or `find_in_tree` on it, and last `derivatives`. A `point_index` keeps what was built.
+runs `find_in_grid` or `find_in_tree` on it, and last `derivatives`. A `keeper` serves a `PointIndex`.
 Pickles name `BallQuery` and the results by this file, so they stay in it.
 """
 
@@ -13,7 +13,7 @@ import torch
 from gpulab.layers.ball_query.derivatives import norms_of, offsets_to, unbounded_norms_of
 from gpulab.layers.ball_query.op import INDEX_BYTES, ball_pairs_op, ball_query_op, check_slots, indexed_query_op
 from gpulab.layers.ball_query.parse import MAX_POINTS, Cloud, check_radius, check_select, parse_cloud, parse_queries
-from gpulab.layers.ball_query.point_index import PointIndex
+from gpulab.layers.point_index import PointIndex
 from gpulab.layers.search.checks import check_count, search_dtype
 from gpulab.layers.torch_internals import holds_real_values
 

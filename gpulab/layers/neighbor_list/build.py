@@ -1,4 +1,4 @@
-"""Build: copy the atoms, and unless they are few, sort them into cells.
+"""Build the search by copying the atoms, and unless they are few, sorting them into cells.
 
 "Cell" has two meanings here. Atoms are first wrapped into their periodic cell, and then sorted into the far smaller
 cells of a cell list. They are not copied: a thread moves its own atom to each periodic image that it must search.

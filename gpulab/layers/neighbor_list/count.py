@@ -1,4 +1,4 @@
-"""Count: find each atom's pairs and save where they were. The result's size is needed before it can be written."""
+"""Count each atom's pairs, and save where they were. The result's size is needed before it can be written."""
 
 from types import SimpleNamespace
 from typing import Any

@@ -1,4 +1,4 @@
-"""Differentiate: the derivatives of the pairs' vectors and distances. Which pairs there are has none.
+"""Differentiate the pairs' vectors and distances. Which pairs there are has no derivative.
 
 Autograd gets a backward pass that is written by hand, for speed. A custom op cannot serve `torch.func` or forward mode,
 so for those the vectors are tied to the inputs with plain torch, which can be differentiated in any way.

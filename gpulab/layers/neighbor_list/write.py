@@ -1,4 +1,4 @@
-"""Write: make room for the pairs that were counted, and fill in their atoms, shifts, vectors and distances."""
+"""Write the pairs that were counted: their atoms, shifts, vectors and distances."""
 
 from types import SimpleNamespace
 from typing import Any

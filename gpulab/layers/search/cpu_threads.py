@@ -1,4 +1,4 @@
-"""Warp runs a CPU launch on one core. Here it is shared among as many cores as torch uses."""
+"""Share a CPU launch among as many cores as torch uses. Warp itself would run it on one."""
 
 import concurrent.futures
 import contextlib

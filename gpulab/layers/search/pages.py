@@ -1,4 +1,4 @@
-"""On a CPU, getting fresh pages for a large result can take longer than the search that fills them."""
+"""Allocate a large result. On a CPU, getting fresh pages can take longer than the search that fills them."""
 
 import ctypes
 import functools
