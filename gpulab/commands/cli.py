@@ -61,7 +61,7 @@ def make_parser() -> argparse.ArgumentParser:
     add("--repeats", type=positive_integer, metavar="N", help=about)
 
     add = commands.add_parser("data", help="download the four benchmark molecules").add_argument
-    add("action", choices=["fetch"], help="download them into GPULAB_DATA, or else into the cache")
+    add("action", choices=["fetch"], help="download the molecules into GPULAB_DATA, or else into the cache")
     add("--source", metavar="URL", help="a mirror of the folder that holds them")
     return parser
 

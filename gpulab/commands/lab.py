@@ -13,6 +13,7 @@ from gpulab.bundle import BUNDLE, START
 from gpulab.saving import checksum, create_file, writing
 
 RECORD = ".gpulab-checksums"  # a line for every version of every file that gpulab has brought to the folder
+RELEASED = Path(__file__).with_name("released.sha256")  # how every record starts, since a folder may have none
 
 
 def is_checkout(folder: Path) -> bool:
@@ -44,7 +45,7 @@ def copy_workbook(folder: Path) -> tuple[list[Path], list[Path], list[Path]]:
     added, updated, kept = [], [], []
     names = bundled_files()
     # A checkout's own lessons may hold the reader's answers, so their copies are never taken for unchanged.
-    record = extend_record(folder / RECORD, [] if is_checkout(BUNDLE) else names)
+    record = RELEASED.read_bytes() + extend_record(folder / RECORD, [] if is_checkout(BUNDLE) else names)
     for name in names:
         source, target = BUNDLE / name, folder / name
         if not os.path.lexists(target) and create_file(target, source.read_bytes()):
@@ -87,5 +88,6 @@ def run(folder: Path, no_open: bool, jupyter_flags: Sequence[str] = ()) -> int:
             print("These differ from this version's, and were kept since they may hold your work:")
             print(textwrap.indent(textwrap.fill(", ".join(map(str, kept)), 110, break_on_hyphens=False), "  "))
             print("For a fresh copy of one, rename it and run this again. For all of them: gpulab lab NEW_FOLDER")
+            print("An older lesson may need other imports, which gpulab's changelog lists.")
     print(f"Start with {folder / START}.")
     return 0 if no_open else open_jupyterlab(folder, jupyter_flags)

@@ -1,7 +1,9 @@
 """It adds what is missing, updates what the reader has not changed, and never replaces or deletes an edit."""
 
 import os
+import re
 from concurrent.futures import ThreadPoolExecutor
+from hashlib import sha256
 from pathlib import Path
 
 import pytest
@@ -147,3 +149,12 @@ def test_an_edit_that_was_copied_from_a_checkout_is_kept(book, run_lab):
     run_lab(FIRST | {LESSON: "solved", "gpulab/bundle.py": ""})
     run_lab(SECOND)
     assert (book / LESSON).read_text() == "solved"
+
+
+def test_a_released_file_is_updated_in_a_folder_without_a_record(book, run_lab, monkeypatch, tmp_path):
+    assert all(re.fullmatch(r"[0-9a-f]{64}  \S+", line) for line in lab.RELEASED.read_text().splitlines())
+    monkeypatch.setattr(lab, "RELEASED", tmp_path / "released")
+    lab.RELEASED.write_text("".join(f"{sha256(text.encode()).hexdigest()}  {name}\n" for name, text in FIRST.items()))
+    write(book, FIRST | (mine := {LESSON: "solved"}))
+    run_lab(SECOND)
+    assert contents(book) == FIRST | SECOND | mine
