@@ -125,6 +125,7 @@ def test_the_benchmarks_become_one_result_file(tmp_path):
     assert list(load_results(tmp_path / "results.json").benchmarks) == ["ball_query", "layer_norm"]
 
 
+@pytest.mark.slow
 def test_a_real_step_of_tests_records_each_outcome(tmp_path):
     """Without a GPU they skip, which is an outcome too."""
     steps.Stage().run(step := Step(tmp_path, "tests", "tests/lessons/test_baselines"))

@@ -189,6 +189,7 @@ def shown(cuda_compiler):
         ("typo", "= FILLING\n.*undefined symbol: FILLING"),
     ],
 )
+@pytest.mark.slow
 def test_a_mistake_gets_a_short_message(shown, cell, message):
     assert re.search(message, shown[cell]) and len(shown[cell].splitlines()) < 35, shown[cell]
 

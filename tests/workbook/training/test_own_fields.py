@@ -110,8 +110,8 @@ def test_two_unequal_ranks_continue_one_and_equal_a_plain_loop(cases):
     assert second[1] == "" and len(list(Path("other").iterdir())) == 3
 
 
-@pytest.mark.parametrize("dimensions", [2, 3])
 @pytest.mark.slow
+@pytest.mark.parametrize("dimensions", [2, 3])
 def test_it_learns_from_the_geometry_alone(cases, capsys, dimensions):
     for seed, name in enumerate(cases):
         write_case(f"{name}.vtu", seed, dimensions=dimensions, nodes=150)
