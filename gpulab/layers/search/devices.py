@@ -72,7 +72,10 @@ CPU_PATH, CUDA_PATH = CpuPath(), CudaPath()
 
 def in_lockstep() -> bool:
     """`gpulab.lockstep` sets this variable for its own thread. A pasted layer cannot import it, but can find it."""
-    return any(value for variable, value in contextvars.copy_context().items() if variable.name == "gpulab.lockstep")
+    for variable in contextvars.copy_context():
+        if variable.name == "gpulab.lockstep":
+            return bool(variable.get())
+    return False
 
 
 def path_for(device: torch.device) -> CpuPath | CudaPath:

@@ -11,7 +11,7 @@ import warp as wp
 from gpulab.layers.search.compiling import compiling
 from gpulab.layers.search.cpu_threads import run_in_slices
 from gpulab.layers.search.devices import CPU_PATH, is_gpu, path_for
-from gpulab.layers.search.structs import contiguous, for_warp
+from gpulab.layers.search.structs import Struct, array_of
 from gpulab.layers.torch_internals import profiler_range
 
 # Each copy of this code (the package, a pasted file) registers its torch ops under its own name.
@@ -61,8 +61,16 @@ def launch(
     block_dim, least_slice = (64, 400) if searching else (128, 2**17 if brief else 2**13)
     on_cpu_path = path_for(device) is CPU_PATH
     block_dim = 1 if on_cpu_path else block_dim
-    values = [contiguous(arguments[name]) for name in load_kernel(kernel, str(device), block_dim)]
-    run = functools.partial(launch_on, device, kernel, threads, [0, *map(for_warp, values)], block_dim=block_dim)
+    inputs: list[object] = [0]
+    for name in load_kernel(kernel, str(device), block_dim):
+        value = arguments[name]
+        if isinstance(value, Struct):
+            value = value.instance
+        elif isinstance(value, torch.Tensor):
+            arguments[name] = tensor = value.contiguous()  # a copy must outlive the launch
+            value = array_of(tensor)
+        inputs.append(value)
+    run = functools.partial(launch_on, device, kernel, threads, inputs, block_dim=block_dim)
     with profiler_range(f"warp::{kernel.__name__}"):
         if on_cpu_path and threads >= 2 * least_slice:
             run_in_slices(lambda: run(record_cmd=True), threads, least_slice)
