@@ -33,14 +33,19 @@ def warps_that_fit(block_dim: int, registers: int | None) -> int:
     return warps_per_block * min(room // warps_per_block, MOST_BLOCKS)
 
 
+def find_cuobjdump() -> Path | None:
+    triton = importlib.util.find_spec("triton")
+    tool = Path(triton.origin).parent / CUOBJDUMP if triton and triton.origin else None
+    return tool if tool and tool.exists() else None
+
+
 def registers_of(kernel: Any, block_dim: int) -> int | None:
     """The registers of each thread in the kernel's machine code for an H100, or None without a tool to read it."""
     import warp as wp
 
     from gpulab.lockstep.warp_internals import on_its_own
 
-    triton = importlib.util.find_spec("triton")
-    if not (triton and triton.origin and (tool := Path(triton.origin).parent / CUOBJDUMP).exists()):
+    if (tool := find_cuobjdump()) is None:
         return None
     module = on_its_own(kernel, block_dim=block_dim, enable_backward=False, mode="release").module
     with tempfile.TemporaryDirectory() as folder:
