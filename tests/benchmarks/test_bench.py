@@ -40,6 +40,7 @@ VERSION_1 = {
     "name, only",
     [("ball_query", "wide"), ("neighbor_list", "x 64"), ("layer_norm", "1,000 x"), ("meshgraphnet", "nodes")],
 )
+@pytest.mark.slow
 def test_each_benchmark_runs(tmp_path, monkeypatch, capsys, device, name, only):
     small, car = meshgraphnet.cylinder_mesh(50), ball_query.car
     monkeypatch.setattr(meshgraphnet, "cylinder_mesh", lambda nodes: small)

@@ -95,6 +95,7 @@ def fill_grid(grid: wp.array2d[Any]):
     grid[row, column] = grid.dtype(1)
 
 
+@pytest.mark.slow
 def test_a_doubtful_launch_is_refused_and_a_right_one_is_not():
     values, sums = torch.zeros(3, 100), torch.zeros(3)
     wb.run_kernel(fill_grid, values.shape, values)

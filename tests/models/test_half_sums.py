@@ -55,6 +55,7 @@ def star(device):
 
 @every_precision
 @pytest.mark.parametrize("aggregation", ["sum", "mean"])
+@pytest.mark.slow
 def test_many_edges_into_one_node(backend, device, dtype, autocast, aggregation):
     check_model(star(device), dtype, autocast, 1024, backend=backend, aggregation=aggregation)
 
@@ -109,6 +110,7 @@ def test_a_trace_in_float16_has_no_product_in_float32(autocast):
 
 
 @pytest.mark.parametrize("part", ["node_mlp", "node_mlp.2"])
+@pytest.mark.slow
 def test_a_hook_on_the_node_mlp_still_runs(part):
     def hooked(model):
         model.blocks[0].get_submodule(part).register_forward_hook(lambda module, inputs, output: -output)

@@ -130,6 +130,7 @@ def test_lent_weights_keep_the_saving(transformed):
     assert most_alive(False) == 10 and most_alive(True) == 1
 
 
+@pytest.mark.slow
 def test_the_published_size_fits_in_7_gb(monkeypatch):
     """Counts the bytes at 200,400 nodes and 1.2 million edges, from a 200th of the rows in every tensor and piece."""
     monkeypatch.setattr(

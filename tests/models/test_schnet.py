@@ -345,6 +345,7 @@ def test_pbc_reaches_a_search_only_when_it_is_given(system):
 
 @pytest.mark.parametrize("half_positions", [False, True])
 @pytest.mark.parametrize("dtype, tolerance", [(torch.bfloat16, 0.03), (torch.float16, 0.005)])
+@pytest.mark.slow
 def test_half_precision_sums_over_atoms_and_neighbors(device, monkeypatch, dtype, tolerance, half_positions):
     monkeypatch.setattr(schnet, "PIECE_PAIRS", 200)
     model = SchNet(hidden=16, layers=1, radial=8, cutoff=3.0).to(device, dtype)

@@ -142,6 +142,7 @@ def prepare(subject, precision):
 
 @pytest.mark.parametrize("precision", PRECISIONS)
 @pytest.mark.parametrize("way", WAYS)
+@pytest.mark.slow
 def test_gradients_with_lent_weights(subject, way, precision):
     loss, x, weights, exact_loss, reference = prepare(subject, precision)
     expected = torch.autograd.grad(exact_loss(x64 := x.double()), [x64, *reference.parameters()])

@@ -250,6 +250,7 @@ def test_a_cut_vtu_is_refused_in_every_encoding(tmp_path, mode, compressor):
 
 @pytest.mark.parametrize("binary", [False, True])
 @pytest.mark.parametrize("kind", ["copy", "cast_to_structured_grid", "cast_to_unstructured_grid"])
+@pytest.mark.slow
 def test_no_cut_in_a_legacy_file_crashes_vtk_or_changes_a_value(tmp_path, kind, binary):
     cube = one_cube(kind)
     cube.save(path := tmp_path / "a.vtk", binary=binary)
