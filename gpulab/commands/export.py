@@ -5,6 +5,7 @@ import io
 import re
 import sys
 import tokenize
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from gpulab import __version__
@@ -45,6 +46,10 @@ def used_names(node: ast.AST) -> set[str]:
     return {part.id for part in ast.walk(node) if isinstance(part, ast.Name)}
 
 
+def names_used_by(sources: Iterable[Source]) -> set[str]:
+    return {name for source in sources for name in used_names(ast.parse(source.code))}
+
+
 def with_underscores(source: str, names: set[str]) -> str:
     """Hide helpers, so that a notebook's own `launch` or `LANES` cannot break the layer."""
     lines, tokens = source.splitlines(keepends=True), list(tokenize.generate_tokens(io.StringIO(source).readline))
@@ -63,7 +68,7 @@ def with_underscores(source: str, names: set[str]) -> str:
 def import_block(sources: list[Source]) -> str:
     """What the code uses from outside gpulab."""
     imports: dict[tuple[bool, bool, str], set[str]] = {}
-    used = {name for source in sources for name in used_names(ast.parse(source.code))}
+    used = names_used_by(sources)
     for statement in (statement for source in sources for statement in source.imports):
         for alias in statement.names:
             module = getattr(statement, "module", alias.name)
@@ -96,9 +101,11 @@ def read_source(name: str) -> Source:
 
 def gather(name: str, sources: dict[str, Source]) -> None:
     """Add a module to `sources`, after all the modules of gpulab that it imports."""
+    if name in sources:
+        return
     source = read_source(name)
     for module in (getattr(statement, "module", "") for statement in source.imports):
-        if module.startswith("gpulab") and module not in sources:
+        if module.startswith("gpulab"):
             gather(module, sources)
     sources[name] = source
 
@@ -139,8 +146,7 @@ def export_layer(layer: str) -> str:
         gather(f"gpulab.layers.{layer}.{path.stem}", modules)
     # A pasted layer should not break when torch moves a name that only the rest of gpulab needs.
     internals = modules.pop("gpulab.layers.torch_internals")
-    needed = {name for source in modules.values() for name in used_names(ast.parse(source.code))}
-    sources = [only_needed(internals, needed), *modules.values()]
+    sources = [only_needed(internals, names_used_by(modules.values())), *modules.values()]
     public = sorted(name for source in sources for name in source.public)
     contents = f"It defines {', '.join(public)}. Its parts, from the helpers up:\n"
     sections = []

@@ -69,3 +69,17 @@ def test_the_example_in_the_docs_runs(tmp_path, monkeypatch):
     assert results["fields"]["U"].tolist() == results["mesh"].points.tolist() == points
     assert results["fields"]["p"].shape == (3, 1) and results["points"].shape == (3, 3)
     assert results["numbers"].tolist() == [6, 8]
+
+
+READERS = dict.fromkeys([".stl", ".obj", ".ply", ".vtu", ".msh", ".su2", ".npy", ".step"], read_points)
+READERS |= dict.fromkeys([".pdb", ".cif", ".xyz"], read_structure)
+
+
+@pytest.mark.parametrize("suffix", READERS)
+@pytest.mark.parametrize("content", [b"", b"hello\nworld\n", b"ply\nformat ascii 1.0\n", b"\x1f\x8b cut", None])
+def test_an_unreadable_file_is_named(tmp_path, suffix, content):
+    path = tmp_path / f"broken{suffix}"
+    if content is not None:
+        path.write_bytes(content)
+    with pytest.raises((ValueError, FileNotFoundError), match=rf"Cannot read .*broken\{suffix}: \w+"):
+        READERS[suffix](path)

@@ -37,16 +37,6 @@ def test_npy_and_obj_with_normals_and_colors(tmp_path):
     assert read_points(tmp_path / "a.obj").tolist() == [[0, 0, 0], [1, 0, 0], [0, 1, 2]]
 
 
-@pytest.mark.parametrize("suffix", [".stl", ".obj", ".ply", ".vtu", ".msh", ".su2", ".npy", ".step"])
-@pytest.mark.parametrize("content", [b"", b"hello\nworld\n", b"ply\nformat ascii 1.0\n", b"\x1f\x8b cut", None])
-def test_an_unreadable_file_is_named(tmp_path, suffix, content):
-    path = tmp_path / f"broken{suffix}"
-    if content is not None:
-        path.write_bytes(content)
-    with pytest.raises((ValueError, FileNotFoundError), match=rf"Cannot read .*broken\{suffix}: \w+"):
-        read_points(path)
-
-
 def test_generated_geometry():
     body = ahmed_body(50_000)
     torch.testing.assert_close(body.amax(0) - body.amin(0), torch.tensor([1.044, 0.389, 0.288]))

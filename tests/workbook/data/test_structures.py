@@ -116,16 +116,6 @@ def test_fetch_keeps_only_whole_files(tmp_path, monkeypatch, capsys, fault):
     assert list(structures.benchmark_molecules()) == ["X"]
 
 
-@pytest.mark.parametrize("suffix", [".pdb", ".cif", ".xyz"])
-@pytest.mark.parametrize("content", [b"", b"hello\nworld\n", b"ply\nformat ascii 1.0\n", b"\x1f\x8b cut", None])
-def test_an_unreadable_file_is_named(tmp_path, suffix, content):
-    path = tmp_path / f"broken{suffix}"
-    if content is not None:
-        path.write_bytes(content)
-    with pytest.raises((ValueError, FileNotFoundError), match=rf"Cannot read .*broken\{suffix}: \w+"):
-        read_structure(path)
-
-
 @pytest.mark.parametrize("text", ["99999999999\n\nC 0 0 1\n", "1\nProperties=species:S:1:coords:R:3\nC 0 0 1\n"])
 def test_xyz_files_that_ase_would_misread(tmp_path, text):
     (tmp_path / "a.xyz").write_text(text)
