@@ -106,7 +106,7 @@ def restore_threads() -> Iterator[None]:
 
 @pytest.fixture(scope="session")
 def peers() -> None:
-    """A test that names this may import torchmdnet, mace, physicsnemo and neuralop in its body and its fixtures."""
+    """A test that names this may import the libraries of tests/peers/requirements.txt, also in its fixtures."""
     from tests.peers.view import FOLDER
 
     if not FOLDER.exists():
