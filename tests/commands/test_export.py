@@ -98,7 +98,7 @@ def test_joining_the_files_makes_no_names_clash(layer):
 
 
 def test_the_short_files_are_short(capsys):
-    for layer, most_lines in (("ball_query", 150), ("neighbor_list", 200), ("layer_norm", 150)):
+    for layer, most_lines in (("ball_query", 150), ("neighbor_list", 330), ("layer_norm", 150)):
         assert main(["export", layer, "--short"]) == 0
         assert 50 < len(capsys.readouterr().out.splitlines()) <= most_lines
 

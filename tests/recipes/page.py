@@ -3,10 +3,14 @@
 import re
 from types import SimpleNamespace
 
+import pytest
+
 from tests.helpers import ROOT
 
 PAGE = (ROOT / "docs/migrating.md").read_text()
 SECTIONS = dict(re.findall(r"^## (.*?)\n(.*?)(?=^## |\Z)", PAGE, re.DOTALL | re.MULTILINE))
+SHORT = {"from gpulab import neighbor_list": "from gpulab.short.neighbor_list import neighbor_list"}
+with_each_file = pytest.mark.parametrize("file", [{}, SHORT], ids=["package", "short file"])  # as `changes`
 
 
 def recipe(title, changes=None):

@@ -3,7 +3,7 @@ import pytest
 import torch
 from ase.build import bulk, fcc111, molecule
 
-from tests.recipes.page import error, recipe
+from tests.recipes.page import error, recipe, with_each_file
 
 CUTOFF, ELEMENTS, HEADS = 4.0, [1, 8, 14, 29], ["first", "second"]
 
@@ -76,23 +76,25 @@ def with_their_search(model, systems, head=0):
     return results["energy"], results["forces"], results["stress"]
 
 
+@with_each_file
 @pytest.mark.parametrize("head", [0, 1])
 @pytest.mark.parametrize("max_pairs", [None, 300])
 @pytest.mark.parametrize("order", [1, -1])
-def test_energy_forces_and_stress(model, max_pairs, order, head):
+def test_energy_forces_and_stress(model, max_pairs, order, head, file):
     systems = structures()[::order]
-    ours = recipe("MACE").MaceWithSearch(model, max_pairs, head).eval()(*as_tensors(systems))
+    ours = recipe("MACE", file).MaceWithSearch(model, max_pairs, head).eval()(*as_tensors(systems))
     for actual, expected in zip(ours, with_their_search(model, systems, head), strict=True):
         assert error(actual, expected) < 1e-10
 
 
-def test_training_through_a_padded_list(model):
+@with_each_file
+def test_training_through_a_padded_list(model, file):
     def gradient(results):
         loss = sum(result.square().sum() for result in results)
         slopes = torch.autograd.grad(loss, list(model.parameters()), materialize_grads=True)
         return torch.cat([slope.flatten() for slope in slopes])
 
-    ours = recipe("MACE").MaceWithSearch(model, 300)(*as_tensors(structures()))
+    ours = recipe("MACE", file).MaceWithSearch(model, 300)(*as_tensors(structures()))
     assert error(gradient(ours), gradient(with_their_search(model, structures()))) < 1e-10
 
 
@@ -102,10 +104,11 @@ def test_clamped_indices_would_give_nan_forces_and_a_wrong_stress(model):
     assert forces.isnan().any() and 0.01 < error(stress, with_their_search(model, structures())[2]) < torch.inf
 
 
+@with_each_file
 @pytest.mark.parametrize(
     "system, max_pairs, message",
     [(bulk("Si"), 10, "pairs do not fit"), (bulk("Fe"), None, "elements"), (fcc111("Cu", (1, 1, 2)), None, "volume")],
 )
-def test_refusals(model, system, max_pairs, message):
+def test_refusals(model, system, max_pairs, message, file):
     with pytest.raises((ValueError, RuntimeError), match=message):
-        recipe("MACE").MaceWithSearch(model, max_pairs)(*as_tensors([system]))
+        recipe("MACE", file).MaceWithSearch(model, max_pairs)(*as_tensors([system]))

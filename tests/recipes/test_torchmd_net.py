@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from tests.helpers import rand
-from tests.recipes.page import error, recipe
+from tests.recipes.page import error, recipe, with_each_file
 
 pytestmark = pytest.mark.usefixtures("peers")
 
@@ -74,23 +74,25 @@ def fresh_memory_is_nan():
     torch.use_deterministic_algorithms(False)
 
 
+@with_each_file
 @pytest.mark.parametrize("padded", [False, True])
 @pytest.mark.parametrize("cutoff_lower", [0.0, 1.5])
 @pytest.mark.parametrize("name", MODELS)
-def test_energies_and_forces(name, cutoff_lower, padded):
+def test_energies_and_forces(name, cutoff_lower, padded, file):
     theirs = their_model(name, cutoff_lower=cutoff_lower)
-    ours = adapted(theirs, padded)
+    ours = adapted(theirs, padded, file)
     z, positions, batch = atoms()
     assert max(errors(ours, theirs, z, positions)) < 1e-10
     for box in (None, BOX, torch.stack([BOX, 1.1 * BOX])):
         assert max(errors(ours, theirs, z, positions, batch, box=box)) < 1e-10
 
 
+@with_each_file
 @pytest.mark.parametrize("padded", [False, True])
 @pytest.mark.parametrize("name", ["GN", "ET", "TensorNet", "static TensorNet"])
-def test_training_on_forces_with_the_box_of_the_model(name, padded, fresh_memory_is_nan):
+def test_training_on_forces_with_the_box_of_the_model(name, padded, file, fresh_memory_is_nan):
     theirs = their_model(name, box_vecs=BOX.tolist(), static_shapes=False)
-    ours = adapted(their_model(name, box_vecs=BOX.tolist()), padded)
+    ours = adapted(their_model(name, box_vecs=BOX.tolist()), padded, file)
     ours.load_state_dict(theirs.state_dict())
 
     def gradient(model):
@@ -109,12 +111,14 @@ def test_a_padded_list_has_a_fixed_shape(name):
     assert shapes == [(2, 64 * 60 + 1)]
 
 
-def test_a_padded_list_may_be_exactly_full():
+@with_each_file
+def test_a_padded_list_may_be_exactly_full(file):
     theirs = their_model("ET", max_num_neighbors=4)
-    assert max(errors(adapted(theirs, padded=True), theirs, *atoms(4, BOX / 9)[:2])) < 1e-10
+    assert max(errors(adapted(theirs, True, file), theirs, *atoms(4, BOX / 9)[:2])) < 1e-10
 
 
-def test_a_half_list_has_their_direction():
+@with_each_file
+def test_a_half_list_has_their_direction(file):
     from torchmdnet.models.utils import OptimizedDistance
 
     def rows(layer):
@@ -123,7 +127,7 @@ def test_a_half_list_has_their_direction():
         )
         return torch.tensor(sorted(torch.cat([edge_index.T, vectors], 1).tolist()))
 
-    torch.testing.assert_close(rows(recipe("TorchMD-Net").Distance), rows(OptimizedDistance))
+    torch.testing.assert_close(rows(recipe("TorchMD-Net", file).Distance), rows(OptimizedDistance))
 
 
 @pytest.mark.parametrize("name", ["ET", "TensorNet"])
@@ -141,9 +145,10 @@ def test_padding_on_a_real_atom_would_be_wrong(name):
 
 
 @pytest.mark.parametrize("name", ["GN", "ET", "TensorNet", "static TensorNet"])
-def test_an_overflow_raises(name):
+@with_each_file
+def test_an_overflow_raises(name, file):
     with pytest.raises((ValueError, RuntimeError), match="pairs do not fit"):
-        adapted(their_model(name, max_num_neighbors=2), padded=True)(*atoms())
+        adapted(their_model(name, max_num_neighbors=2), True, file)(*atoms())
 
 
 def error_against_a_supercell(model, theirs, width):
