@@ -5,7 +5,7 @@ import pytest
 import torch
 from ase import Atoms
 
-from tests.recipes.page import error, recipe
+from tests.recipes.page import SHORT, error, recipe
 from tests.recipes.structures import CUTOFF, sorted_rows, structures
 
 TYPES = ["H", "O", "Si", "Cu"]
@@ -13,10 +13,10 @@ TYPES = ["H", "O", "Si", "Cu"]
 pytestmark = pytest.mark.filterwarnings("ignore:register_new_resolver")
 
 
-@pytest.fixture(scope="module", autouse=True)
-def registered(peers):
+@pytest.fixture(scope="module", autouse=True, params=[{}, SHORT], ids=["package", "short file"])
+def registered(request, peers):
     with torch.serialization.safe_globals([slice]):  # e3nn 0.4.4 loads its constants with torch.load
-        recipe("NequIP")
+        recipe("NequIP", request.param)
 
 
 @pytest.fixture(params=[torch.float32, torch.float64], ids=str)

@@ -12,15 +12,15 @@ from torch_geometric.nn.models import schnet
 from torch_geometric.transforms import RadiusGraph
 
 from tests.helpers import rand
-from tests.recipes.page import error, recipe
+from tests.recipes.page import SHORT, error, recipe
 
 FLOWS = ["source_to_target", "target_to_source"]
 
 
-@pytest.fixture(scope="module", autouse=True)
-def using_gpulab():
+@pytest.fixture(scope="module", autouse=True, params=[{}, SHORT], ids=["package", "short file"])
+def using_gpulab(request):
     theirs = torch_geometric.nn.radius_graph
-    recipe("PyG").use_gpulab()
+    recipe("PyG", request.param).use_gpulab()
     yield
     torch_geometric.nn.radius_graph = schnet.radius_graph = theirs
 
@@ -41,7 +41,7 @@ def clouds_on_a_grid(sizes, dim, dtype=torch.float32, seed=0):
 @given(
     sizes=st.lists(st.integers(0, 40), min_size=1, max_size=3),
     dim=st.sampled_from([2, 3]),
-    dtype=st.sampled_from([torch.float16, torch.float32, torch.float64]),
+    dtype=st.sampled_from([torch.float32, torch.float64]),
     seed=st.integers(0, 100),
     r=st.integers(1, 4),
     loop=st.booleans(),

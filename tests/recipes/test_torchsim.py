@@ -8,15 +8,15 @@ import pytest
 import torch
 from ase.neighborlist import neighbor_list as ase_neighbor_list
 
-from tests.recipes.page import error, recipe
+from tests.recipes.page import SHORT, error, recipe
 from tests.recipes.structures import CUTOFF, sorted_rows, structures
 
 DTYPES = [torch.float32, torch.float64]
 
 
-@pytest.fixture(scope="module")
-def gpulab_nl():
-    return recipe("TorchSim").gpulab_nl
+@pytest.fixture(scope="module", params=[{}, SHORT], ids=["package", "short file"])
+def gpulab_nl(request):
+    return recipe("TorchSim", request.param).gpulab_nl
 
 
 def as_arguments(systems, dtype=torch.float64, device="cpu"):
