@@ -45,10 +45,13 @@ def make_parser() -> argparse.ArgumentParser:
     add = commands.add_parser("doctor", help="say which back ends work here, and why not").add_argument
     add("--strict", action="store_true", help="exit with 1 unless all of them work")
 
-    about = "Print a layer as one self-contained file. To keep it: gpulab export ball_query > my_ball_query.py"
+    about = (
+        "Print a layer as one self-contained file. Start with the short one: "
+        "gpulab export ball_query --short > my_ball_query.py. Without --short, the file has every option."
+    )
     add = commands.add_parser("export", help="print a layer as one self-contained file", description=about).add_argument
     add("layer", choices=LAYERS, help="the layer to print")
-    add("--short", action="store_true", help="the version that its lesson builds, with limits at the top")
+    add("--short", action="store_true", help="the main call alone, short enough to review, with limits at the top")
 
     add = commands.add_parser("bench", help="time a layer beside its peers, and count its GPU work").add_argument
     add("name", choices=[*BENCHMARKS, "all"], help="the benchmark to run")

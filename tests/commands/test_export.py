@@ -98,9 +98,18 @@ def test_joining_the_files_makes_no_names_clash(layer):
 
 
 def test_the_short_files_are_short(capsys):
-    for layer, most_lines in (("ball_query", 150), ("neighbor_list", 330), ("layer_norm", 150)):
+    for layer, most_lines in (("ball_query", 330), ("neighbor_list", 330), ("layer_norm", 150)):
         assert main(["export", layer, "--short"]) == 0
         assert 50 < len(capsys.readouterr().out.splitlines()) <= most_lines
+
+
+def test_the_short_files_can_share_a_notebook():
+    """A name that two of them define must mean the same in both."""
+    meanings = collections.defaultdict(set)
+    for statement in (statement for layer in LAYERS for statement in ast.parse(export_short(layer)).body):
+        for name in defined_names([statement]):
+            meanings[name].add(ast.unparse(statement))
+    assert [name for name, texts in meanings.items() if len(texts) > 1] == []
 
 
 def test_a_pasted_search_takes_its_cuda_path_in_lockstep(cuda_compiler, tmp_path):

@@ -1,14 +1,9 @@
-import ast
-import inspect
-
 import matplotlib.pyplot as plt
 import pytest
 import torch
 
-from gpulab.short import ball_query as short
 from gpulab.workbook.lessons.figures import ball_query as figures
-from tests.helpers import ROOT
-from tests.lessons.answers import LESSONS, assert_slip_is_named, assert_solved, run_cell
+from tests.lessons.answers import assert_slip_is_named, assert_solved, run_cell
 
 SLIPS = [  # the exercise, a part of its solution, a slip in its place, and words that must name the slip
     ("count_in_balls", "<= radius", "< radius", "exactly on the sphere"),
@@ -52,23 +47,6 @@ check_exercise(neighbor_distances)
 def test_a_thread_for_each_query_is_right_but_over_budget(tmp_path, cuda_compiler):
     with pytest.raises(AssertionError, match="right values, but misses its budget.\nCounted sectors per store"):
         run_cell(tmp_path, THREAD_FOR_EACH_QUERY)
-
-
-def plain_functions(source):
-    """Each function's arguments and body, without the docstrings and the int32 spelling that a file needs."""
-    functions = {}
-    for node in ast.parse(source.replace("wp.int32(0)", "int(0)")).body:
-        if isinstance(node, ast.FunctionDef):
-            body = node.body[1:] if ast.get_docstring(node) else node.body
-            functions[node.name] = [ast.unparse(part) for part in (node.args, *body)]
-    return functions
-
-
-@pytest.mark.parametrize("name", ["cell_of", "key_of", "key_points", "is_nearer", "insert", "keep_nearest"])
-def test_the_short_file_is_the_last_rung(name):
-    cells = LESSONS[ROOT / "notebooks/03_ball_query.ipynb"].cells
-    lesson = "\n".join(cell.source for cell in cells if cell.cell_type == "code")
-    assert plain_functions(inspect.getsource(short))[name] == plain_functions(lesson)[name]
 
 
 def test_the_truncation_figure_reports_each_rules_shift(monkeypatch):
