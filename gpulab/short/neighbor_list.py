@@ -193,10 +193,10 @@ warp_stream = functools.cache(wp.stream_from_torch)  # kept, because dropping on
 
 
 def to_warp(tensor: Tensor) -> wp.array:
-    """An array of numbers, vectors or matrices, in the tensor's memory."""
+    """An array of numbers, vectors or matrices, in the tensor's memory. An empty one may have any strides."""
     scalar, shape = wp.dtype_from_torch(tensor.dtype), tensor.shape[1:]
     element = scalar if not shape else wp.mat33d if len(shape) == 2 else wp.types.vector(shape[0], scalar)
-    return wp.from_torch(tensor, element, requires_grad=False)
+    return wp.from_torch(tensor if len(tensor) else tensor.new_empty(0, *shape), element, requires_grad=False)
 
 
 def launch_on(kernel: wp.Kernel, threads: int, device: torch.device, *values: Any) -> None:

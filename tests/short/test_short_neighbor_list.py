@@ -233,6 +233,16 @@ def test_strided_and_narrow_inputs(device):
     torch.testing.assert_close(energy(*strided), energy_by_brute_force(positions, cells, batch))
 
 
+def test_a_batch_of_no_systems(device):
+    positions, cells = torch.zeros(3, 0, device=device).T, torch.zeros(0, 3, 3, device=device, requires_grad=True)
+    result = neighbor_list(positions, 1, cell=cells, batch=positions[:, 0].long())
+    assert result.edge_index.shape == (2, 0) and torch.autograd.grad(result.distances.sum(), cells)[0].shape == (
+        0,
+        3,
+        3,
+    )
+
+
 def test_copies_live_beside_each_other_and_the_package():
     copies = [runpy.run_path(short.__file__, run_name=name) for name in ("pasted", "my.copy-2", "pasted")]
     assert len({short.OP_NAME, *(copy["OP_NAME"] for copy in copies)}) == 3
