@@ -279,10 +279,10 @@ def pair_gradients(ctx: Any, *grads: Any) -> tuple[Tensor | None, ...]:
     pull = grads[2].T + vectors.T * (grads[3] / distances.where(distances != 0, torch.inf))
     pull = pull.where(slots < num_pairs, 0)
     i, j = edge_index.where(slots < num_pairs, slots % (atoms + 1))  # a GPU would queue padding that names one atom
-    by_position = pull.new_zeros(3, atoms + 1).index_add(1, j, pull).index_add(1, i, pull, alpha=-1)[:, :-1].T
+    by_position = pull.new_zeros(3, atoms + 1).index_add(1, j, pull).index_add(1, i, -pull)[:, :-1].T
     if not ctx.needs_input_grad[1]:
         return by_position, *[None] * 9
-    by_atom = pull.new_zeros(9, atoms + 1).index_add(1, i, (shifts.T[:, None] * pull).flatten(0, 1))[:, :-1].T.double()
+    by_atom = torch.cat([pull.new_zeros(3, atoms + 1).index_add(1, i, pull * row) for row in shifts.T]).T[:-1].double()
     return by_position, by_atom.new_zeros(cells.shape[0], 9).index_add(0, cell_of, by_atom).view(-1, 3, 3), *[None] * 8
 
 
