@@ -98,6 +98,19 @@ def every_build(request: pytest.FixtureRequest) -> Iterator[torch.device]:
 
 
 @pytest.fixture
+def full_search(monkeypatch: pytest.MonkeyPatch) -> None:
+    """Even a few atoms take the neighbor list's way for many, and any number of them may keep a skin."""
+    monkeypatch.setattr("gpulab.layers.neighbor_list.few_atoms.FEW_ATOMS", 0)
+    monkeypatch.setattr("gpulab.layers.search.devices.CpuPath.skin_pairs", 2**31)
+
+
+@pytest.fixture(params=["few atoms", "full search"])
+def either_search(request: pytest.FixtureRequest) -> None:
+    if request.param == "full search":
+        request.getfixturevalue("full_search")
+
+
+@pytest.fixture
 def restore_threads() -> Iterator[None]:
     threads = torch.get_num_threads()
     yield

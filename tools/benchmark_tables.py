@@ -104,13 +104,17 @@ def low_memory(rows: Rows) -> Table:
     return Table(["Nodes", "Time", "Peak memory"], cells)
 
 
+def float64_cell(work: CountedWork) -> str:
+    return f"{work.counts['float64_instructions'] / work.size:,.1f}"
+
+
 def counted_searches(counted: list[CountedWork]) -> Table:
     cells = [
-        [work.workload.removeprefix("counted, "), work.name, *counted_cells(work)]
+        [work.workload.removeprefix("counted, "), work.name, *counted_cells(work), float64_cell(work)]
         for work in counted
         if not work.workload.startswith(NORM)
     ]
-    return Table(["Workload", "Contender", *COUNTS], cells)
+    return Table(["Workload", "Contender", *COUNTS, "Float64 instructions"], cells)
 
 
 def counted_norms(counted: list[CountedWork]) -> Table:
@@ -137,6 +141,7 @@ def tables(folder: Path) -> dict[str, Table]:
         "first": times(starting_with("first, ", balls)),
         "pairs": times(starting_with("pairs, ", balls)),
         "neighbor list": times(with_contender("torchmd-net", atoms)),
+        "small systems": times(starting_with("100 calls, ", atoms)),
         "inference": times(starting_with("inference, ", atoms), "SchNet"),
         "backward": times(starting_with("backward, ", atoms)),
         "skin": times(with_contender("gpulab, no skin", atoms)),

@@ -22,6 +22,7 @@ from gpulab.workbook.data.structures import Structure, benchmark_molecules, bund
 from gpulab.workbook.measure.timing import Contenders
 
 CUTOFF, SKIN = 5.0, 1.0
+SILICON = "silicon, 64 atoms"
 GAS = "a sparse gas"
 SOLVATED = "periodic/5dfr_solv-cube_equil.pdb"
 
@@ -80,6 +81,18 @@ def protein_in_water() -> tuple[str, Structure]:
     return "solvated villin", bundled_structure("test")
 
 
+def silicon() -> Structure:
+    """A small crystal, in which most pairs cross a face."""
+    atoms = ase.build.bulk("Si", cubic=True).repeat(2)
+    positions, cell = torch.tensor(atoms.positions).float(), torch.tensor(atoms.cell.array).float()
+    return Structure(torch.tensor(atoms.numbers), positions, cell)
+
+
+def small_systems() -> dict[str, Structure]:
+    name, molecule = next(iter(benchmark_molecules().items()))
+    return {name: molecule, f"{name}, periodic": molecule._replace(cell=12 * torch.eye(3)), SILICON: silicon()}
+
+
 def workloads(device: torch.device, full: bool) -> Iterator[Workload]:
     def searches(structure: Structure, copies: int) -> Contenders:
         _, positions, systems = structure.to(device).repeat(copies)
@@ -94,6 +107,24 @@ def workloads(device: torch.device, full: bool) -> Iterator[Workload]:
             "gpulab, short": plain if pairs <= short.MAX_PAIRS else f"over its limit of {short.MAX_PAIRS:,} pairs",
             "torchmd-net": with_torchmd(positions, cell, batch, pairs),
             "nvalchemi (indices only)": with_nvalchemi(positions, cell, batch),
+        }
+
+    def small_steps(structure: Structure) -> Contenders:
+        """One call after another, as in a simulation. The atoms jitter, so the number of pairs changes."""
+        noise = torch.randn(100, *structure.positions.shape, generator=torch.Generator().manual_seed(0))
+        frames, cell = list(structure.positions + 0.05 * noise), structure.to(device).cell
+
+        def run(search: Callable[..., object], moved: list[torch.Tensor]) -> None:
+            for frame in moved:
+                search(frame, CUTOFF, cell=cell)
+
+        moved = [frame.to(device) for frame in frames]
+        return {
+            "vesin": with_vesin(frames, structure.cell),
+            "vesin, no copy": with_vesin(frames, structure.cell, copy=False),
+            "gpulab": partial(run, neighbor_list, moved),
+            "gpulab, for gradients": partial(run, neighbor_list, [frame.clone().requires_grad_() for frame in moved]),
+            "gpulab, short": partial(run, short.neighbor_list, moved),
         }
 
     def trajectory(structure: Structure) -> Contenders:
@@ -155,6 +186,7 @@ def workloads(device: torch.device, full: bool) -> Iterator[Workload]:
         (protein, dhfr, 1),
         (large, fc9, 1),
         (water, solvated, 1),
+        (SILICON, silicon(), 64),
     ]
     if full:
         cases += [(small, ala2, 10240)] + [(f"{water}, tiled {n}x2x1", tiled(solvated, (n, 2, 1)), 1) for n in (2, 20)]
@@ -166,6 +198,8 @@ def workloads(device: torch.device, full: bool) -> Iterator[Workload]:
             partial(searches, structure, copies),
             21 if size < 50_000 else 7 if size < 500_000 else 3,
         )
+    for name, structure in small_systems().items():
+        yield Workload(f"100 calls, {name}", len(structure.numbers), partial(small_steps, structure), 21)
     for name, structure in ((protein, dhfr), (water, solvated)):
         yield Workload(f"40 steps with a skin, {name}", len(structure.numbers), partial(trajectory, structure), 5)
     yield Workload("200 steps at constant pressure, argon at 8 A", 256, constant_pressure, 7)
@@ -178,23 +212,36 @@ def workloads(device: torch.device, full: bool) -> Iterator[Workload]:
     yield from backward_workloads(device, full)
 
 
-def counted_workloads() -> Iterator[Workload]:
-    """In the first, no pair crosses a face of the cell. In the second some do, and in the third most."""
-
-    def contenders(positions: torch.Tensor, cell: torch.Tensor | None) -> Contenders:
-        return {
-            "gpulab": partial(neighbor_list, positions, CUTOFF, cell=cell),
-            "gpulab, short": partial(short.neighbor_list, positions, CUTOFF, cell=cell),
-            "nvalchemi (indices and shifts only)": with_nvalchemi(positions, cell, None, method="cell_list"),
-        }
-
+def counted_systems() -> dict[str, tuple[torch.Tensor, torch.Tensor | None, torch.Tensor | None]]:
+    """The positions, cell and batch of each. In the lone protein's box, no pair crosses a face."""
     name, protein = list(benchmark_molecules().items())[2]
     water, solvated = protein_in_water()
-    silicon = ase.build.bulk("Si", cubic=True).repeat(2)
-    systems = {
-        f"{name}, periodic": (protein.positions, 62.23 * torch.eye(3)),  # the cube in which DHFR is solvated
-        water: (solvated.positions, solvated.cell),
-        "silicon, 64 atoms": (torch.tensor(silicon.positions).float(), torch.tensor(silicon.cell.array).float()),
+    _, crystals, batch = silicon().repeat(64)
+    return {
+        **{name: (structure.positions, structure.cell, None) for name, structure in small_systems().items()},
+        f"{SILICON} x 64": (crystals, silicon().cell, batch),
+        f"{name}, periodic": (protein.positions, 62.23 * torch.eye(3), None),  # the cube in which DHFR is solvated
+        water: (solvated.positions, solvated.cell, None),
     }
-    for name, (positions, cell) in systems.items():
-        yield Workload(f"counted, {name}", len(positions), partial(contenders, positions, cell))
+
+
+def counted_workloads() -> Iterator[Workload]:
+    def contenders(positions: torch.Tensor, cell: torch.Tensor | None, batch: torch.Tensor | None) -> Contenders:
+        ours: Contenders = {
+            "gpulab": partial(neighbor_list, positions, CUTOFF, cell=cell, batch=batch),
+            "gpulab, short": partial(short.neighbor_list, positions, CUTOFF, cell=cell, batch=batch),
+        }
+        if cell is None or batch is not None:
+            return ours
+        peer = with_nvalchemi(positions, cell, None, method="cell_list")
+        return {**ours, "nvalchemi (indices and shifts only)": peer}
+
+    def largest(structure: Structure) -> Contenders:
+        """Lockstep takes about two minutes over it."""
+        _, positions, cell, *_ = tiled(structure, (3, 3, 3))
+        return {"gpulab": partial(neighbor_list, positions, CUTOFF, cell=cell)}
+
+    for name, system in counted_systems().items():
+        yield Workload(f"counted, {name}", len(system[0]), partial(contenders, *system))
+    water, solvated = protein_in_water()
+    yield Workload(f"counted, {water}, tiled 3x3x3", 27 * len(solvated.numbers), partial(largest, solvated))

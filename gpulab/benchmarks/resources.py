@@ -17,8 +17,11 @@ from gpulab.layers.layer_norm.triton_kernels import tile_for, triton_kernels
 from gpulab.layers.neighbor_list.anchors import anchor_kernels
 from gpulab.layers.neighbor_list.build import build_kernels
 from gpulab.layers.neighbor_list.count import count_kernels
-from gpulab.layers.neighbor_list.lattice import reduce_cells
+from gpulab.layers.neighbor_list.few_atoms import few_kernels
+from gpulab.layers.neighbor_list.lattice import lattice_kernels
+from gpulab.layers.neighbor_list.outputs import output_kernels
 from gpulab.layers.neighbor_list.write import write_kernels
+from gpulab.layers.search.devices import CUDA_PATH, CpuPath, CudaPath
 from gpulab.lockstep.occupancy import Usage, usage_in
 from gpulab.lockstep.patching import replaced
 from gpulab.lockstep.tables import Table
@@ -34,12 +37,13 @@ class Resources(NamedTuple):
     local_bytes: int  # stack and local memory, where spills go
 
 
-def warp_kernels(dtype: torch.dtype) -> list[wp.Kernel]:
+def warp_kernels(dtype: torch.dtype, path: CpuPath | CudaPath = CUDA_PATH) -> list[wp.Kernel]:
     """Every kernel of the searches."""
-    steps = grid_kernels, grid_searches, tree_kernels, build_kernels, count_kernels, write_kernels, anchor_kernels
-    groups = (define(dtype) for define in steps)
+    ball_steps = grid_kernels, grid_searches, tree_kernels
+    atom_steps = few_kernels, lattice_kernels, build_kernels, count_kernels, output_kernels, anchor_kernels
+    groups = [*(define(dtype) for define in ball_steps + atom_steps), write_kernels(dtype, path.thread_per_pair)]
     nearest = nearest_kernel(dtype), nearest_kernel(dtype, unbounded=True)
-    members = [reduce_cells, *nearest, *(member for group in groups for member in vars(group).values())]
+    members = [*nearest, *(member for group in groups for member in vars(group).values())]
     return [member for member in members if isinstance(member, wp.Kernel)]
 
 

@@ -17,6 +17,7 @@ allows_saved_tensors_hooks = torch._C._autograd._saved_tensors_hooks_is_enabled 
 TorchDispatchMode = torch.utils._python_dispatch.TorchDispatchMode
 fake_tensors = torch._subclasses.FakeTensorMode  # under it, a new tensor has a shape and a dtype, but no memory
 custom_op_named = torch._library.custom_ops.OPDEFS.get  # None for one of torch's own ops
+hidden_from_compiler = torch._disable_dynamo  # `torch.compiler.disable` would import the compiler at once
 tree_leaves = torch.utils._pytree.tree_leaves  # all that nested lists, tuples and dictionaries hold
 
 
@@ -26,7 +27,9 @@ def in_forward_mode() -> bool:
 
 def in_tracer() -> bool:
     """Whether the compiler, `torch.jit.trace` or a dispatch mode, such as that of `make_fx`, sees each op."""
-    return torch.compiler.is_compiling() or torch.jit.is_tracing() or torch._C._len_torch_dispatch_stack() > 0
+    if torch.compiler.is_compiling() or torch.jit.is_tracing():
+        return True
+    return torch._C._len_torch_dispatch_stack() + torch._ops._len_torch_dispatch_stack_pre_dispatch() > 0
 
 
 def is_transformed(*tensors: torch.Tensor | None) -> bool:

@@ -18,6 +18,7 @@ from tests.helpers import ROOT
 
 ALIASED = [
     "torch._assert_async",
+    "torch._disable_dynamo",
     "torch._C._profiler._RecordFunctionFast",
     "torch._C._are_functorch_transforms_active",
     "torch._functorch.pyfunctorch.temporarily_clear_interpreter_stack",

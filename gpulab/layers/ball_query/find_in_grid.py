@@ -10,7 +10,8 @@ from gpulab.layers.ball_query.balls import Found, balls_struct
 from gpulab.layers.ball_query.grid import Integers, grid_kernels, system_in
 from gpulab.layers.search.cells import Scan, next_pack, skip_rows_above, start_scan
 from gpulab.layers.search.compiling import KERNEL_OPTIONS, per_precision
-from gpulab.layers.search.packs import LANES, lanes_within, load, load_wide, squared_distances, store, take_lane
+from gpulab.layers.search.masks import LANES, lanes_within, take_lane
+from gpulab.layers.search.packs import load, load_wide, squared_distances, store
 from gpulab.layers.search.tally import budget_of, charge, pairs_of
 
 

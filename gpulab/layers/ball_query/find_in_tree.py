@@ -12,16 +12,8 @@ import warp as wp
 from gpulab.layers.ball_query.balls import Found, balls_struct, overflow_scale
 from gpulab.layers.ball_query.tree import first_row, tree_kernels
 from gpulab.layers.search.compiling import KERNEL_OPTIONS, per_precision
-from gpulab.layers.search.packs import (
-    LANES,
-    lanes_between,
-    lanes_within,
-    load,
-    load_wide,
-    squared_distances,
-    store,
-    take_lane,
-)
+from gpulab.layers.search.masks import LANES, lanes_between, lanes_within, take_lane
+from gpulab.layers.search.packs import load, load_wide, squared_distances, store
 
 INT_MAX = 2**31 - 1  # also the mask that takes the index out of a key
 UNTESTED = 2**LANES  # this bit of `Walk.todo` says that the children have yet to be tested against the ball

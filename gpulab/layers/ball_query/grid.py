@@ -9,7 +9,8 @@ import warp as wp
 from gpulab.layers.search.cells import CellList, size_cells, sort_into_cells, sort_key
 from gpulab.layers.search.compiling import KERNEL_OPTIONS, per_precision
 from gpulab.layers.search.launch import launch
-from gpulab.layers.search.packs import LANES, load, store_in_pack
+from gpulab.layers.search.masks import LANES
+from gpulab.layers.search.packs import load, store_in_pack
 from gpulab.layers.search.structs import Struct
 
 Integers: Any = wp.array[wp.int64]

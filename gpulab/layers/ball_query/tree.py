@@ -15,7 +15,8 @@ import warp as wp
 from gpulab.layers.search.compiling import KERNEL_OPTIONS, per_precision
 from gpulab.layers.search.devices import path_for
 from gpulab.layers.search.launch import launch
-from gpulab.layers.search.packs import LANES, load, load_wide, store, store_in_pack
+from gpulab.layers.search.masks import LANES
+from gpulab.layers.search.packs import load, load_wide, store, store_in_pack
 from gpulab.layers.search.structs import Struct
 
 CURVE_BITS = 18  # of each axis in a sort key. The other 9 bits number the shell.

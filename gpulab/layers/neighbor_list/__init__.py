@@ -1,20 +1,21 @@
 """Neighbor list: every pair of atoms closer than a cutoff, across periodic images and batches.
 
-A call goes through this folder in one direction: `parse`, then `op`, which runs `build`, `count` and `write`, and last
-`derivatives`. A `skin` keeps the pairs of one such search, and filters them at later calls.
+A call goes through this folder in one direction: `parse`, then `eager` or `op`, and last `derivatives`. In between,
+`few_atoms` searches a small system, and `build`, `count` and `write` any other. A `skin` keeps the pairs of one such
+search, and filters them at later calls.
 Pickles name `NeighborList` and the result by this file, so they stay in it.
 """
 
+import functools
 from typing import NamedTuple
 
 import torch
 
 from gpulab.layers.neighbor_list.derivatives import detached, with_derivatives
-from gpulab.layers.neighbor_list.op import neighbor_list_op
-from gpulab.layers.neighbor_list.pairs import may_wait
+from gpulab.layers.neighbor_list.eager import Finder, search_eagerly
+from gpulab.layers.neighbor_list.op import find_pairs, neighbor_list_op
 from gpulab.layers.neighbor_list.parse import Call, Periodicity, parse_call, parse_options
-from gpulab.layers.neighbor_list.skin import SearchWithSkin, Skin
-from gpulab.layers.neighbor_list.write import Outputs
+from gpulab.layers.neighbor_list.skin import Skin, find_with_skin
 from gpulab.layers.search.checks import check_length
 from gpulab.layers.torch_internals import holds_real_values, is_transformed
 
@@ -29,15 +30,18 @@ class NeighborListResult(NamedTuple):
     num_pairs: torch.Tensor  # the true count, also with `max_pairs`
 
 
-def search_afresh(call: Call) -> Outputs:
+def run_call(call: Call, find: Finder, dtype: torch.dtype) -> NeighborListResult:
+    """`find` serves an ordinary call. One that is traced or transformed needs the op, which gives the same result."""
     if is_transformed(call.positions, call.cell):  # the op does this too, but not for meta tensors
-        return with_derivatives(call, neighbor_list_op(*detached(call)))
-    return neighbor_list_op(*call)
-
-
-def as_result(outputs: Outputs, dtype: torch.dtype) -> NeighborListResult:
+        outputs = with_derivatives(call, neighbor_list_op(*detached(call)))
+    elif holds_real_values(call.positions, call.cell, call.pbc, call.batch):
+        outputs = search_eagerly(call, find)
+    else:
+        outputs = neighbor_list_op(*call)
     vectors, distances, edge_index, shifts, num_pairs = outputs
-    return NeighborListResult(edge_index, shifts, vectors.to(dtype), distances.to(dtype), num_pairs)
+    if vectors.dtype != dtype:
+        vectors, distances = vectors.to(dtype), distances.to(dtype)
+    return NeighborListResult(edge_index, shifts, vectors, distances, num_pairs)
 
 
 def neighbor_list(
@@ -65,15 +69,16 @@ def neighbor_list(
     A CUDA call then never waits, unless `pbc` is a tensor on the device that comes without a `cell`.
     """
     call = parse_call(positions, cell, pbc, batch, cutoff, half, max_pairs, loop, pad_index, on_overflow)
-    return as_result(search_afresh(call), positions.dtype)
+    return run_call(call, find_pairs, positions.dtype)
 
 
 class NeighborList(torch.nn.Module):
     """`neighbor_list` as a module. With a skin, it searches to `cutoff + skin` and only filters those
     candidates until an atom has moved about half the skin. Wrapping and a slowly changing cell do no harm.
-    The pairs are sorted, so their order does not depend on the last search, as a checkpoint needs.
+    The order of the pairs does not depend on the last search, as a checkpoint needs.
 
-    Testing the moves reads the device, so a compiled or traced call has no skin, nor has CUDA with `max_pairs`.
+    It searches afresh where that is quicker: for a few atoms, and for many pairs. Testing the moves reads the device,
+    so a compiled or traced call has no skin either, nor has CUDA with `max_pairs`.
     """
 
     _candidates: Skin | None = None
@@ -94,7 +99,7 @@ class NeighborList(torch.nn.Module):
         options = parse_options(torch.float64, cutoff, half, max_pairs, loop, pad_index, on_overflow)
         self.cutoff, self.half_list, self.max_pairs, self.loop, self.pad_index, self.on_overflow = options
         self.skin = check_length("skin", skin)
-        self.searches = 0  # how often the skin's candidates were rebuilt
+        self.searches = 0  # how many calls with a skin had to search
 
     def forward(
         self,
@@ -106,10 +111,8 @@ class NeighborList(torch.nn.Module):
         options = self.cutoff, self.half_list, self.max_pairs, self.loop, self.pad_index, self.on_overflow
         call = parse_call(positions, cell, pbc, batch, *options)
         if not self.skin:
-            return as_result(search_afresh(call), positions.dtype)
-        if is_transformed(call.positions, call.cell) or not holds_real_values(*call) or not may_wait(call):
-            return as_result(search_afresh(call._replace(ordered=True)), positions.dtype)
-        return as_result(SearchWithSkin.apply(*call, self), positions.dtype)
+            return run_call(call, find_pairs, positions.dtype)
+        return run_call(call._replace(ordered=True), functools.partial(find_with_skin, self), positions.dtype)
 
     def __getstate__(self) -> dict[str, object]:
         return {**super().__getstate__(), "_candidates": None}

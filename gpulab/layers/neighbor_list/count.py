@@ -6,138 +6,86 @@ from typing import Any
 import torch
 import warp as wp
 
-from gpulab.layers.neighbor_list.build import FACE_OFFSET, build_kernels, cells_per_length, moved_back, wraps_of
-from gpulab.layers.neighbor_list.pairs import (
-    Candidates,
-    atoms_struct,
-    cell_of,
-    is_listed,
-    read_candidate,
-    system_of,
-    write_record,
-    xyz,
-)
-from gpulab.layers.search.cells import Scan, next_pack, start_scan
+from gpulab.layers.neighbor_list.atoms import xyz
+from gpulab.layers.neighbor_list.build import build_kernels
+from gpulab.layers.neighbor_list.outputs import may_wait
+from gpulab.layers.neighbor_list.parse import Call
+from gpulab.layers.neighbor_list.walk import HEADING_ROWS, walk_for
+from gpulab.layers.search.checks import MAX_ROWS
 from gpulab.layers.search.compiling import KERNEL_OPTIONS, per_precision
 from gpulab.layers.search.launch import launch
-from gpulab.layers.search.packs import LANES, lanes_within, load_wide, squared_distances, store, take_lane
+from gpulab.layers.search.memory import fits, memory_limit
+from gpulab.layers.search.packs import load_wide
+from gpulab.layers.search.pages import allocate
 from gpulab.layers.search.structs import Struct
 from gpulab.layers.search.tally import LONG_ROW, budget_of, charge
+
+LEAST_ROWS, USUAL_ROWS, MOST_ROWS = 8, 44, 128  # saved for each atom. One that needs more is searched twice.
+CHEAP_ROWS = 2**20  # for all atoms together
+SAMPLE_ABOVE, SAMPLE = 2**17, 1024  # atoms
+ROW_BYTES = 8
 
 
 @per_precision
 def count_kernels(dtype: torch.dtype) -> SimpleNamespace:
-    real: Any = wp.dtype_from_torch(dtype)
-    vec3: Any = wp.types.vector(3, real)
-    Atoms: Any = atoms_struct(dtype)
     Search: Any = build_kernels(dtype).Search
-    rounding = 1e-6 if dtype == torch.float32 else 1e-10  # many times the real one
+    start_walk, save_hits = walk_for(dtype).start_walk, walk_for(dtype).save_hits
 
     @wp.kernel(module="unique", module_options=KERNEL_OPTIONS)
-    def test_pairs(first: int, atoms: Atoms, candidates: Candidates, keep: wp.array[bool]) -> None:
-        """A thread for each pair of a small molecule: does it belong in the list?"""
-        row = first + wp.tid()
-        i, j, shift = read_candidate(atoms, candidates, row)
-        may_pair = (i != j or atoms.loop) and system_of(atoms, i) == system_of(atoms, j)
-        store(keep, row, may_pair and is_listed(atoms, i, j, shift))
-
-    @wp.struct
-    class Walk:
-        """One atom's way through the periodic images that its sphere reaches: for most atoms, only one."""
-
-        atom: int
-        images: int
-        images_done: int
-        query: vec3  # the atom, moved to the current image
-        shift: wp.vec3i  # of its pairs there, before the other atom's wraps
-        inner: real  # between these squared distances, the rounding of the wrapped atoms might matter
-        outer: real
-        scan: Scan
-        finished: bool
-
-    @wp.func
-    def next_image(search: Search, walk: wp.ref[Walk]) -> bool:
-        """Move the atom to the next image that its sphere reaches, or return False if none is left."""
-        if walk.images_done > 0 and walk.images_done == walk.images:
-            return False
-        shift, image, cutoff = wraps_of(search, walk.atom), wp.vec3d(), search.atoms.cutoff
-        walk.images = 1
-        if search.atoms.periodic:
-            home, lattice = moved_back(search, walk.atom, shift), cell_of(search.atoms, walk.atom)
-            for axis in range(3):
-                dual = search.lattices.duals[lattice][axis]
-                fraction, reach = wp.dot(dual, home) + wp.float64(FACE_OFFSET), search.cell_width * wp.length(dual)
-                extent = int(wp.floor(fraction + reach) - wp.floor(fraction - reach)) + 1
-                image[axis] = wp.floor(fraction - reach) + wp.float64(walk.images_done // walk.images % extent)
-                walk.images *= extent
-            shift += image * search.lattices.steps[lattice]
-        place, scale = moved_back(search, walk.atom, shift), cells_per_length(search, walk.atom)
-        doubt = real(rounding) * (cutoff + real(search.atoms.periodic) * real(wp.max(wp.abs(place))))
-        walk.images_done += 1
-        walk.query = vec3(place)
-        walk.shift = wp.vec3i(shift)
-        walk.inner = (cutoff - doubt) * wp.abs(cutoff - doubt)
-        walk.outer = (cutoff + doubt) * (cutoff + doubt)
-        walk.scan = start_scan(place * scale, system_of(search.atoms, walk.atom), scale > 0.0)
-        return True
-
-    @wp.func
-    def find_hits(search: Search, walk: Walk) -> int:
-        """The lanes of the current pack that are neighbors. Those in doubt are put to the exact formula."""
-        squares = squared_distances(load_wide(search.packs, walk.scan.pack), walk.query)
-        hits = walk.scan.lanes & lanes_within(squares, walk.outer)
-        doubtful = hits & wp.where(search.atoms.half, -1, ~lanes_within(squares, walk.inner))
-        while doubtful != 0:
-            lane = take_lane(doubtful)
-            label = load_wide(search.labels, LANES * walk.scan.pack + lane)
-            if not is_listed(search.atoms, walk.atom, label[3], walk.shift - xyz(label)):
-                hits ^= 1 << lane
-        return hits
-
-    @wp.func
-    def save_hits(search: Search, walk: wp.ref[Walk]) -> int:
-        """Walk on until no pack is left, or the atom's rows of `saved` are full. Returns the hits found."""
-        row, found = walk.atom * search.saved_rows, wp.int32(0)
-        while not walk.finished:
-            while next_pack(search.cells, walk.scan):
-                hits = find_hits(search, walk)
-                write_record(search.saved, row, walk.scan.pack, hits, walk.shift)
-                found += wp.bit_count(hits)
-                row += int(hits != 0)  # an empty row is overwritten, which is cheaper than a branch
-                if row == (walk.atom + 1) * search.saved_rows:
-                    return found
-            walk.finished = not next_image(search, walk)
-        return found
+    def sample_rows(first: int, search: Search, needed: wp.array[int]) -> None:
+        """A thread for each of a few slots: how many rows does its atom fill?"""
+        thread = first + wp.tid()
+        label = load_wide(search.labels, thread * (search.labels.shape[0] // needed.shape[0]))
+        needed[thread] = 0
+        if budget_of(search.atoms.tally) >= 0:
+            walk = start_walk(search, label[3], xyz(label))
+            _hits, end = save_hits(search, walk, thread)
+            needed[thread] = end - thread * search.saved_rows
 
     @wp.kernel(module="unique", module_options=KERNEL_OPTIONS)
     def count_neighbors(first: int, search: Search) -> None:
         """A thread for each slot: count its atom's pairs. The 32 threads of a warp then read the same few packs."""
-        slot, walk, hits, rounds = first + wp.tid(), Walk(), wp.int64(0), wp.int32(0)
-        walk.atom = search.labels[slot][3]
+        label, hits, rounds = load_wide(search.labels, first + wp.tid()), wp.int64(0), wp.int32(0)
         if budget_of(search.atoms.tally) < 0:
             return
+        walk = start_walk(search, label[3], xyz(label))
         while not walk.finished and (hits <= LONG_ROW or hits - wp.int64(1) <= budget_of(search.atoms.tally)):
-            hits += wp.int64(save_hits(search, walk))
+            found, _end = save_hits(search, walk, walk.atom)
+            hits += wp.int64(found)
             rounds += 1
-        if rounds > 1:  # the first rows were overwritten. No saved mask is empty, so an empty one can say so.
-            search.saved.numbers[walk.atom * search.saved_rows] = wp.int64(0)
+        if rounds > 1:  # the first rows were overwritten. A missing heading says so.
+            search.saved[walk.atom * search.saved_rows] = wp.int64(0)
         pairs = wp.max(hits - wp.int64(not search.atoms.loop), wp.int64(0))  # one hit is the atom itself
         search.atoms.tally[walk.atom] = pairs
         charge(search.atoms.tally, pairs)
 
-    return SimpleNamespace(test=test_pairs, Walk=Walk, save_hits=save_hits, count=count_neighbors)
+    return SimpleNamespace(sample=sample_rows, count=count_neighbors)
 
 
-def judge_every_pair(atoms: Struct) -> tuple[Struct, torch.Tensor]:
-    """The candidates, and which of them to keep."""
-    positions, candidates = atoms.positions, Struct(Candidates(), every_pair=True)
-    keep, kernel = positions.new_empty(len(positions) ** 2, dtype=torch.bool), count_kernels(positions.dtype).test
-    launch(kernel, len(keep), keep.device, atoms=atoms, candidates=candidates, keep=keep)
-    return candidates, keep
+def make_room(search: Struct, atoms: int, rows: int, device: torch.device) -> None:
+    """So many rows for each atom, or as many as fit in a quarter of the limit for a result."""
+    if not fits(4 * atoms * rows * ROW_BYTES, device):
+        rows = memory_limit(device)[0] // (4 * atoms * ROW_BYTES)
+    rows = max(min(rows, MAX_ROWS // atoms), HEADING_ROWS + 1)
+    search.set(saved_rows=rows, saved=allocate((atoms * rows,), torch.int64, device))
 
 
-def count_pairs(search: Struct) -> None:
+def rows_to_save(call: Call, search: Struct) -> int:
+    """Few atoms get plenty. For many, that would waste memory on a gas, so we ask what they need."""
+    count, device = len(call.positions), call.positions.device
+    if count <= SAMPLE_ABOVE:
+        return min(max(CHEAP_ROWS // count, USUAL_ROWS), MOST_ROWS)
+    if call.max_pairs is not None and not may_wait(call):  # a row holds at least one pair, and usually several
+        return min(call.max_pairs // count + LEAST_ROWS, MOST_ROWS)
+    needed = torch.empty(SAMPLE, dtype=torch.int32, device=device)
+    make_room(search, SAMPLE, MOST_ROWS, device)
+    launch(count_kernels(call.positions.dtype).sample, SAMPLE, device, searching=True, search=search, needed=needed)
+    return min(int(needed.max()) + 4, MOST_ROWS)  # a few more, for the atoms that were not asked
+
+
+def count_pairs(call: Call, search: Struct) -> None:
     """Afterwards, the tally says where each atom's pairs end."""
-    positions = search.atoms.positions
+    positions = call.positions
+    make_room(search, len(positions), rows_to_save(call, search), positions.device)
     launch(count_kernels(positions.dtype).count, len(positions), positions.device, searching=True, search=search)
     search.atoms.tally[:-1].cumsum_(0)

@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
+from gpulab.layers.neighbor_list.outputs import Outputs
 from gpulab.layers.neighbor_list.parse import Call
-from gpulab.layers.neighbor_list.write import Outputs
 
 
 def without_padding(edge_index: torch.Tensor, num_pairs: torch.Tensor, atoms: int) -> tuple[torch.Tensor, torch.Tensor]:
@@ -68,8 +68,9 @@ def with_derivatives(call: Call, outputs: Outputs) -> Outputs:
     one = 1 + nan_on_overflow(distances)
     moves = torch.nn.functional.pad(one * (call.positions - call.positions.detach()), (0, 0, 0, 1))
     change = moves.index_select(0, j) - moves.index_select(0, i)
-    if call.cell is not None and call.pbc is not None:
-        stretch = one * (call.cell - call.cell.detach()).where(call.pbc[:, :, None], 0)
+    if call.cell is not None:
+        stretch = call.cell - call.cell.detach()
+        stretch = one * (stretch if call.pbc is None else stretch.where(call.pbc[:, :, None], 0))
         if call.batch is not None and call.cell.ndim == 3:
             systems = torch.nn.functional.pad(call.batch, (0, 1))
             stretch = stretch.index_select(0, systems[i])

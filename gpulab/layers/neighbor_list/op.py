@@ -5,21 +5,20 @@ from typing import Any, NoReturn
 
 import torch
 
-from gpulab.layers.neighbor_list.build import MAX_SHIFT, build_atoms, build_search
-from gpulab.layers.neighbor_list.count import count_pairs, judge_every_pair
+from gpulab.layers.neighbor_list.build import build_search
+from gpulab.layers.neighbor_list.count import count_pairs
 from gpulab.layers.neighbor_list.derivatives import detached, pair_gradients, save_pairs, with_derivatives
-from gpulab.layers.neighbor_list.lattice import check_lattices
-from gpulab.layers.neighbor_list.order import sort_pairs
-from gpulab.layers.neighbor_list.pairs import may_wait, pair_bytes
+from gpulab.layers.neighbor_list.few_atoms import has_few_atoms, search_few
+from gpulab.layers.neighbor_list.lattice import MAX_SHIFT, check_lattices
+from gpulab.layers.neighbor_list.order import sort_pairs, suits_a_skin
+from gpulab.layers.neighbor_list.outputs import Outputs, empty_outputs, pair_bytes
 from gpulab.layers.neighbor_list.parse import Call, parse_size
-from gpulab.layers.neighbor_list.write import Outputs, empty_outputs, write_counted, write_kept
+from gpulab.layers.neighbor_list.write import write_counted
 from gpulab.layers.search.checks import check_count, check_values
 from gpulab.layers.search.launch import OP_NAMESPACE
 from gpulab.layers.search.structs import Struct
 from gpulab.layers.search.tally import mean_count, too_many_pairs
 from gpulab.layers.torch_internals import is_transformed
-
-ALL_PAIRS_ATOMS = 100  # up to so many atoms without a cell, every pair gets a thread, and nothing is sorted
 
 
 @torch.library.custom_op(f"{OP_NAMESPACE}::neighbor_list", mutates_args=())
@@ -36,32 +35,31 @@ def neighbor_list_op(
     on_overflow: str = "raise",
     ordered: bool = False,
 ) -> Outputs:
-    check_count("the number of atoms", len(positions), 0)
     max_pairs, pad_index = parse_size("max_pairs", max_pairs, 1), parse_size("pad_index", pad_index, 0)
-    call = Call(positions, cell, pbc, batch, cutoff, half, max_pairs, loop, pad_index, on_overflow, ordered)
-    if len(positions) == 0 or (cell is None and len(positions) <= ALL_PAIRS_ATOMS):
-        atoms = build_atoms(call)
-        candidates, keep = judge_every_pair(atoms)
-        outputs = write_kept(call, atoms, candidates, keep)
-    else:
-        search = build_search(call)
-        count_pairs(search)
-        outputs = write_counted(call, search)
-    if outputs is None:
-        check_values("positions", positions, "batch", batch)  # the only way for a small molecule to fail
+    return find_pairs(Call(positions, cell, pbc, batch, cutoff, half, max_pairs, loop, pad_index, on_overflow, ordered))
+
+
+def find_pairs(call: Call) -> Outputs:
+    if has_few_atoms(call) and (outputs := search_few(call)):
+        return outputs
+    check_count("the number of atoms", len(call.positions), 0)
+    search = build_search(call)
+    count_pairs(call, search)
+    if (outputs := write_counted(call, search)) is None:
         refuse(call, search)
-    if ordered and may_wait(call):
+    if call.ordered and suits_a_skin(call, outputs):
         sort_pairs(outputs)
     return outputs
 
 
 def refuse(call: Call, search: Struct) -> NoReturn:
-    """Say why a search of finite positions gave up."""
+    """Say why a search gave up."""
     positions, cell, _, batch, cutoff, *_ = call
+    check_values("positions", positions, "batch", batch)
     if cell is not None:
         if batch is not None and cell.ndim == 3 and (highest := int(batch.max())) >= len(cell):
             raise ValueError(f"batch names system {highest}, but cell and pbc describe only {len(cell)}")
-        check_lattices(search.lattices, search.atoms.cells, cutoff)
+        check_lattices(call, search.lattices)
     if math.isnan(pairs_each := mean_count(search.atoms.tally)):
         raise ValueError(f"positions must lie within {MAX_SHIFT:,} cells of the origin (fewer on a tilted open axis)")
     raise too_many_pairs("cutoff", cutoff, pairs_each * len(positions), pair_bytes(positions), positions.device)

@@ -5,7 +5,18 @@ A skin needs it. Checkpointing runs a call again after the candidates have chang
 
 import torch
 
-from gpulab.layers.neighbor_list.write import Outputs
+from gpulab.layers.neighbor_list.outputs import Outputs, may_wait
+from gpulab.layers.neighbor_list.parse import Call
+from gpulab.layers.search.devices import path_for
+
+
+def suits_a_skin(call: Call, outputs: Outputs) -> bool:
+    """Otherwise a skin would cost more than it saves. Every call then searches afresh, and needs no sort."""
+    if not may_wait(call):
+        return False
+    _, distances, *_, num_pairs = outputs
+    pairs = len(distances) if call.max_pairs is None else int(num_pairs)
+    return pairs <= path_for(distances.device).skin_pairs
 
 
 def pair_order(keys: torch.Tensor, shifts: torch.Tensor) -> torch.Tensor:

@@ -1,7 +1,7 @@
 """The neighbor list's arguments become a `Call`. Types and shapes are checked here, and values in the kernels."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 import numpy as np
 import torch
@@ -28,7 +28,7 @@ Options = tuple[float, bool, int | None, bool, int | None, str]  # those of `par
 class Call(NamedTuple):
     positions: torch.Tensor  # (N, 3)
     cell: torch.Tensor | None  # (3, 3) for all systems, or (B, 3, 3)
-    pbc: torch.Tensor | None  # (1, 3) or (B, 3)
+    pbc: torch.Tensor | None  # (1, 3) or (B, 3). None means that every axis of a cell is periodic.
     batch: torch.Tensor | None  # (N,)
     cutoff: float
     half: bool
@@ -36,7 +36,7 @@ class Call(NamedTuple):
     loop: bool = False
     pad_index: int | None = None
     on_overflow: str = "raise"
-    ordered: bool = False  # by `j` and the shift too, not only by `i`
+    ordered: bool = False  # as a skin would order the pairs
 
 
 def parse_call(
@@ -50,7 +50,11 @@ def parse_call(
         batch = batch.long()
     cell, pbc = parse_cell(positions, cell, pbc, batched=batch is not None)
     dtype = search_dtype(positions.dtype)
-    return Call(positions.to(dtype), cell, pbc, batch, *parse_options(dtype, *options))
+    return Call(widened(positions), cell, pbc, batch, *parse_options(dtype, *options))
+
+
+def widened(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.float() if tensor.itemsize == 2 else tensor
 
 
 def parse_options(
@@ -82,29 +86,33 @@ def parse_cell(
     positions: torch.Tensor, cell: torch.Tensor | None, pbc: Periodicity, batched: bool
 ) -> tuple[torch.Tensor | None, ...]:
     """Returns the cell and its `(B, 3)` flags, or two Nones if nothing is periodic."""
+    if cell is None and pbc is None:
+        return None, None
     if isinstance(pbc, (np.ndarray, np.generic)):  # the compiler cannot read an array's values
         pbc = torch.as_tensor(pbc) if torch.compiler.is_dynamo_compiling() else pbc.tolist()
-    if pbc is None or isinstance(pbc, int):
-        pbc = [cell is not None if pbc is None else pbc] * 3
+    pbc = [pbc] * 3 if isinstance(pbc, int) else pbc
     all_open = is_three_flags(pbc) and not any(pbc)
+    all_periodic = pbc is None or (is_three_flags(pbc) and all(pbc))
     if cell is None:
         if not all_open and pbc_tensor(pbc, torch.device("cpu")).any():
             raise ValueError("pbc asks for a periodic axis, got cell=None")
         return None, None
-    pbc = pbc_tensor(pbc, positions.device)
+    pbc = None if all_periodic else pbc_tensor(pbc, positions.device)
     check_tensor("cell", cell, FLOATS, positions.device)
     if search_dtype(cell.dtype) != search_dtype(positions.dtype):
         raise TypeError(f"cell must have the dtype of positions, {positions.dtype}, got {cell.dtype}")
     if cell.ndim not in (2, 3) or cell.shape[-2:] != (3, 3) or (cell.shape[0] == 0 and len(positions)):
         raise ValueError(f"cell must have shape (3, 3) or (B, 3, 3), got {tuple(cell.shape)}")
-    if pbc.ndim == 2 and cell.ndim == 2:
+    if pbc is not None and pbc.ndim == 2 and cell.ndim == 2:
         cell = cell.expand(pbc.shape[0], 3, 3)
     systems = cell.shape[0] if cell.ndim == 3 else 1  # `len` would freeze a symbolic size
-    if pbc.ndim == 2 and (pbc.shape[0] != systems or (systems == 0 and len(positions))):
+    if pbc is not None and pbc.ndim == 2 and (pbc.shape[0] != systems or (systems == 0 and len(positions))):
         raise ValueError(f"pbc must have a row for each of the {systems} cells, got {tuple(pbc.shape)}")
     if not batched and systems > 1:
         raise ValueError(f"batch must say which of the {systems} cells each atom is in, got None")
-    return (None, None) if all_open else (cell.to(search_dtype(cell.dtype)), pbc.expand(systems, 3))
+    if all_open:
+        return None, None
+    return widened(cell), None if pbc is None else pbc.expand(systems, 3)
 
 
 def pbc_tensor(pbc: Any, device: torch.device) -> torch.Tensor:
@@ -135,7 +143,7 @@ def pbc_tensor(pbc: Any, device: torch.device) -> torch.Tensor:
     return pbc.to(device, torch.bool)
 
 
-def is_three_flags(pbc: object) -> bool:
+def is_three_flags(pbc: object) -> TypeGuard[Sequence[int]]:
     if not isinstance(pbc, (list, tuple)) or len(pbc) != 3:
         return False
     return all(isinstance(flag, (int, np.integer, np.bool_)) and flag in (0, 1) for flag in pbc)

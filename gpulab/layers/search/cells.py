@@ -8,7 +8,8 @@ import torch
 import warp as wp
 
 from gpulab.layers.search.devices import path_for
-from gpulab.layers.search.packs import LANES, lanes_between, lanes_within, load, load_wide
+from gpulab.layers.search.masks import LANES, lanes_equal
+from gpulab.layers.search.packs import load, load_wide
 from gpulab.layers.search.structs import Struct
 
 CELL_MARGIN = 1.0012345  # covers rounding, and keeps evenly spaced points from falling into step with the cells
@@ -93,11 +94,10 @@ def next_pack(cells: CellList, scan: wp.ref[Scan]) -> bool:
             scan.columns_left -= 1
         scan.offset = wp.vec3i(wp.where(x == 2, -1, x), y, z)
     scan.pack = scan.slot >> 4
-    scan.lanes = lanes_between(scan.slot - LANES * scan.pack, scan.stop - LANES * scan.pack)
+    scan.lanes = (1 << wp.min(scan.stop - LANES * scan.pack, LANES)) - (1 << (scan.slot & (LANES - 1)))
     scan.slot = LANES * (scan.pack + 1)
     if cells.batched:
-        systems = load_wide(cells.systems, scan.pack)
-        scan.lanes &= lanes_within(systems, scan.system) & ~lanes_within(systems, scan.system - wp.int64(1))
+        scan.lanes &= lanes_equal(load_wide(cells.systems, scan.pack), scan.system)
     return True
 
 

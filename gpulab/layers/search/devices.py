@@ -16,6 +16,7 @@ class CpuPath:
     reading_waits = False  # Python may look at any value
     cached_points = 2**18  # so many points fit in the cache, so up to there the order of the queries does not matter
     thread_per_pair = False  # a second pass to write the pairs would only cost time
+    skin_pairs = 30_000  # beyond so many, a skin was measured to be no quicker than a fresh search
 
     def count_up(self, count: int, device: torch.device) -> torch.Tensor:
         return torch.from_numpy(np.arange(count))
@@ -28,6 +29,10 @@ class CpuPath:
     def bucket_ends(self, sorted_keys: torch.Tensor, buckets: int) -> torch.Tensor:
         """How many keys lie in each bucket or before it. The high 32 bits of a key are its bucket."""
         return torch.from_numpy(np.bincount(sorted_keys.numpy() >> 32, minlength=buckets).cumsum().astype(np.int32))
+
+    def count_each(self, numbers: torch.Tensor, highest: int) -> torch.Tensor:
+        """How often each number occurs, after clamping them from 0 to `highest`."""
+        return torch.from_numpy(np.bincount(numbers.numpy().clip(0, highest), minlength=highest + 1))
 
     def count_true(self, mask: torch.Tensor) -> int | torch.Tensor:
         return int(np.count_nonzero(mask.numpy()))
@@ -46,6 +51,7 @@ class CudaPath:
     reading_waits = True  # for all the work that is queued, so a search asserts on the device instead
     cached_points = 0  # the threads of a warp should always read the same points
     thread_per_pair = True  # so that neighboring threads write neighboring rows
+    skin_pairs = 1_000_000  # likewise, but predicted for a T4
 
     def count_up(self, count: int, device: torch.device) -> torch.Tensor:
         return torch.arange(count, device=device)
@@ -56,6 +62,10 @@ class CudaPath:
     def bucket_ends(self, sorted_keys: torch.Tensor, buckets: int) -> torch.Tensor:
         numbers = torch.arange(buckets, device=sorted_keys.device)
         return torch.searchsorted(sorted_keys >> 32, numbers, right=True, out_int32=True)  # `bincount` would wait
+
+    def count_each(self, numbers: torch.Tensor, highest: int) -> torch.Tensor:
+        ones = numbers.new_ones(1).expand(len(numbers))
+        return numbers.new_zeros(highest + 1).index_add_(0, numbers.clamp(0, highest), ones)
 
     def count_true(self, mask: torch.Tensor) -> int | torch.Tensor:
         return mask.sum()

@@ -1,10 +1,17 @@
-"""Points are stored and tested in packs of 16, a lane each. The answer is a mask with a bit for each lane."""
+"""Points are stored and tested in packs of 16, a lane each."""
 
 from typing import Any
 
 import warp as wp
 
-LANES = 16  # a CPU tests them with one or two vector instructions, and a GPU reads them in wide loads
+from gpulab.layers.search.masks import LANES
+
+Real: Any
+for Real, fma in ((wp.float32, "fmaf"), (wp.float64, "fma")):  # a native function cannot be generic
+
+    @wp.func_native(f"return {fma}(a, b, c);")
+    def multiply_add(a: Real, b: Real, c: Real) -> Real:
+        """`a * b + c` in one instruction, and rounded once on every device."""
 
 
 @wp.func
@@ -37,37 +44,14 @@ def squared_distances(pack: Any, query: Any):
     return squares
 
 
-WITHIN = """
-#ifdef __CUDA_ARCH__
-    int mask = 0;
-    for (int lane = 0; lane < 16; lane++) mask |= values[lane] <= bound ? 1 << lane : 0;
-    return mask;
-#else  // clang does not turn that loop into the two vector instructions that it is
-    decltype(bound) __attribute__((ext_vector_type(16))) lanes;
-    __builtin_memcpy(&lanes, &values, sizeof lanes);
-    typedef bool bits __attribute__((ext_vector_type(16)));
-    return __builtin_bit_cast(unsigned short, __builtin_convertvector(lanes <= bound, bits));
-#endif
-"""
-for Scalar in (wp.float32, wp.float64, wp.int64):  # a native function cannot be generic
-    Lanes: Any = wp.types.vector(LANES, Scalar)
-
-    @wp.func_native(WITHIN)
-    def lanes_within(values: Lanes, bound: Scalar) -> int:  # type: ignore[empty-body]
-        """A bit for each lane whose value is at or under the bound."""
-
-
 @wp.func
-def lanes_between(start: int, stop: int) -> int:
-    return (1 << wp.clamp(stop, 0, LANES)) - (1 << wp.clamp(start, 0, LANES))
-
-
-@wp.func
-def take_lane(mask: wp.ref[int]) -> int:
-    """Remove the lowest lane from the mask, and return its number."""
-    lowest = mask & -mask
-    mask ^= lowest
-    return wp.bit_count(lowest - 1)
+def squares_over(pack: Any, query: Any, bound: Any):
+    """Each lane's squared distance minus the bound, so that its sign says which is larger."""
+    excess = type(pack[0])()
+    for lane in range(LANES):
+        x, y, z = pack[0, lane] - query[0], pack[1, lane] - query[1], pack[2, lane] - query[2]
+        excess[lane] = multiply_add(x, x, multiply_add(y, y, multiply_add(z, z, -bound)))
+    return excess
 
 
 @wp.func

@@ -18,12 +18,16 @@ def row_type(dtype: torch.dtype, shape: tuple[int, ...]) -> type:
     return wp.types.vector(shape[0], scalar) if shape else scalar
 
 
+@functools.lru_cache(256)
+def array_at(address: int, shape: torch.Size, dtype: torch.dtype, device: torch.device) -> wp.array:
+    """It only describes the memory. Allocators hand out the same few addresses, so most calls can reuse one."""
+    return wp.array(ptr=address, dtype=row_type(dtype, shape[1:]), shape=shape[0], device=str(device))
+
+
 def array_of(tensor: torch.Tensor) -> wp.array:
     """A contiguous tensor, which the caller keeps alive, as an array of its rows: numbers, vectors or matrices. Warp
-    checks that type where it is used. `wp.from_torch` takes 1.7 times as long, and a small search has dozens."""
-    shape = tensor.shape
-    dtype = row_type(tensor.dtype, shape[1:])
-    return wp.array(ptr=tensor.data_ptr(), dtype=dtype, shape=shape[0], device=str(tensor.device))
+    checks that type where it is used."""
+    return array_at(tensor.data_ptr(), tensor.shape, tensor.dtype, tensor.device)
 
 
 class Struct:
@@ -41,6 +45,12 @@ class Struct:
                 kept[name] = value.contiguous()
                 value = array_of(kept[name])
             setattr(self.instance, name, value)
+
+    def reserve(self, name: str, struct: type, count: int, device: torch.device) -> None:
+        """Room for an array of structs, which only kernels read."""
+        memory = torch.empty(count * wp.types.type_size_in_bytes(struct), dtype=torch.uint8, device=device)
+        vars(self)[name] = memory
+        setattr(self.instance, name, wp.array(ptr=memory.data_ptr(), dtype=struct, shape=count, device=str(device)))
 
     def __setattr__(self, name: str, value: object) -> None:
         self.set(**{name: value})

@@ -51,6 +51,7 @@ CASES = {  # x coordinates, cutoff, the cell's diagonal, options, pairs
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32, torch.float64])
 @pytest.mark.parametrize("case", CASES)
+@pytest.mark.usefixtures("either_search")
 def test_known_traps(case, dtype, every_build):
     x, cutoff, diagonal, options, expected = CASES[case]
     positions = torch.tensor([[value, 0, 0] for value in x], dtype=dtype, device=every_build).view(-1, 3)
@@ -72,6 +73,7 @@ def check_geometry(result, positions, cells, batch):
     torch.testing.assert_close(result.distances.double(), vectors.norm(dim=1), rtol=0, atol=1e-5)
 
 
+@pytest.mark.usefixtures("either_search")
 @given(
     sizes=st.lists(st.sampled_from([0, 1, 2, 17, 60, 300]), min_size=1, max_size=3),
     cutoff=st.sampled_from([0.5, 1.7, 3.5]),
@@ -108,7 +110,8 @@ def test_random_batches_of_cells_agree_with_ase(device, sizes, cutoff, spread, d
             pbc[system],
         )
     assert both_ways(*rows(neighbor_list(positions, cutoff, half=True, **options))) == rows(result)
-    assert rows(NeighborList(cutoff, skin=0.3)(positions, **options)) == rows(result)
+    layer = NeighborList(cutoff, skin=0.3)
+    assert rows(layer(positions, **options)) == rows(layer(positions, **options)) == rows(result)
 
 
 @given(size=st.sampled_from([1, 22, 160, 161, 257, 5000]), cutoff=st.floats(0.3, 4), periodic=st.booleans())
@@ -134,12 +137,19 @@ def test_a_skewed_basis_of_a_cubic_lattice_gives_the_cubes_pairs(every_build):
     check_periodic_neighbors(result.edge_index, (result.shifts.double() @ steps.double()).long(), positions, 5, cube)
 
 
+def test_a_cell_so_skewed_that_its_shifts_would_overflow_is_refused():
+    cell = torch.tensor([[1.0, 0, 0], [2**33, 1, 0], [0, 0, 1]], dtype=torch.float64)
+    with pytest.raises(ValueError, match="singular"):
+        neighbor_list(torch.zeros(1, 3, dtype=torch.float64), 1.2, cell=cell)
+
+
 def test_tens_of_thousands_of_images(device):
     shifts = torch.cartesian_prod(*[torch.arange(-21, 22)] * 3)
     expected = [[0, 0, *shift] for shift in shifts[shifts.square().sum(1) < 20.5**2].tolist() if any(shift)]
     assert rows(neighbor_list(torch.zeros(1, 3, device=device), 20.5, cell=torch.eye(3, device=device))) == expected
 
 
+@pytest.mark.usefixtures("either_search")
 def test_distances_stay_exact_across_a_huge_cell(device):
     positions, cell = 6 * rand(200, 3, device=device) - 3, 12345.678 * torch.eye(3, device=device)
     positions[::2] += cell[0]
@@ -182,6 +192,7 @@ def small_crystals(device):
 
 @pytest.mark.parametrize("options", [{}, {"max_pairs": 90}, {"skin": 0.4, "half": True}])
 @pytest.mark.parametrize("shared_cell", [False, True])
+@pytest.mark.usefixtures("either_search")
 def test_first_and_second_derivatives(device, options, shared_cell):
     positions, cells, batch = small_crystals(device)
     inputs = positions.requires_grad_(), (cells[0] if shared_cell else cells).clone().requires_grad_()
@@ -204,18 +215,24 @@ def test_fixed_shapes(every_build, size, skin):
     positions = rand(size, 3, device=every_build).requires_grad_()
     exact = neighbor_list(positions, 0.3)
     count = int(exact.num_pairs)
-    padded = NeighborList(0.3, skin=skin, max_pairs=count + 7)(positions)
+
+    def second_call(**options):  # the first one searches afresh
+        layer = NeighborList(0.3, skin=skin, **options)
+        return [layer(positions) for _ in range(2)][1]
+
+    padded = second_call(max_pairs=count + 7)
     assert rows(padded) == rows(exact) and padded.num_pairs == count
     assert (padded.edge_index[:, count:] == -1).all() and (padded.distances[count:] == 0.3).all()
     assert not padded.vectors[count:].any() and not padded.shifts[count:].any()
     if size:
-        assert rows(NeighborList(0.3, skin=skin, max_pairs=count)(positions)) == rows(exact)
-        cut = NeighborList(0.3, skin=skin, max_pairs=count - 1, on_overflow="nan")(positions)
+        assert rows(second_call(max_pairs=count)) == rows(exact)
+        cut = second_call(max_pairs=count - 1, on_overflow="nan")
         assert cut.num_pairs == count and cut.distances.isnan().all()
         assert torch.autograd.grad(cut.distances.sum(), positions)[0].isnan().all()
 
 
 @pytest.mark.parametrize("unused", [math.nan, math.inf])
+@pytest.mark.usefixtures("full_search")
 def test_the_row_of_an_open_axis_is_ignored_with_a_skin_too(device, unused):
     positions, cell, pbc = 3 * rand(40, 3, device=device), 3 * torch.eye(3, device=device), [True, True, False]
     layer, given = NeighborList(1.0, skin=0.5), cell.clone()
@@ -226,6 +243,7 @@ def test_the_row_of_an_open_axis_is_ignored_with_a_skin_too(device, unused):
     assert layer.searches == 1
 
 
+@pytest.mark.usefixtures("full_search")
 def test_the_skin_is_reused_only_while_that_is_safe(device):
     layer, cell, batch = (
         NeighborList(1.5, skin=0.4),
@@ -296,6 +314,7 @@ P, C, B = rand(4, 3), torch.eye(3), torch.tensor([0, 0, 1, 1])
         ({"max_pairs": -1}, "max_pairs.*-1"),
     ],
 )
+@pytest.mark.usefixtures("either_search")
 def test_bad_input_is_named(change, message):
     with pytest.raises((ValueError, TypeError), match=message):
         neighbor_list(**{"positions": P, "cutoff": 1, **change})
@@ -318,9 +337,10 @@ def test_the_op_passes_opcheck(device, max_pairs):
     )
 
 
-def test_tracers_and_the_profiler_see_the_op():
+@pytest.mark.parametrize("pre_dispatch", [False, True])
+def test_tracers_and_the_profiler_see_the_op(pre_dispatch):
     points, other = rand(50, 3), rand(50, 3, seed=1)
-    traced = make_fx(lambda positions: neighbor_list(positions, 0.3).edge_index)(points)
+    traced = make_fx(lambda positions: neighbor_list(positions, 0.3).edge_index, pre_dispatch=pre_dispatch)(points)
     check_neighbors(traced(other), other, 0.3)
     with torch.profiler.profile() as profile:
         neighbor_list(points, 0.3)
@@ -330,6 +350,7 @@ def test_tracers_and_the_profiler_see_the_op():
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("trace", [torch.jit.trace, lambda function, example: make_fx(function)(example)])
+@pytest.mark.usefixtures("full_search")
 def test_a_trace_does_not_keep_the_skins_candidates(trace):
     points, other, layer = rand(50, 3), rand(50, 3, seed=1), NeighborList(0.3, skin=0.1)
     layer(points)
@@ -383,6 +404,7 @@ def test_graph_replay(cuda):
     check_neighbors(result.edge_index[:, : result.num_pairs], positions, 0.1, box=[1, 1, 1])
 
 
+@pytest.mark.usefixtures("either_search")
 def test_far_along_an_open_axis(every_build):
     positions = torch.tensor([[1.0, 1, 0], [2, 1, 0], [1, 1, 1e12], [2, 1, 1e12]], device=every_build)
     slab = {"cell": 10 * torch.eye(3, device=every_build), "pbc": (True, True, False)}
@@ -393,6 +415,7 @@ def test_far_along_an_open_axis(every_build):
 
 
 @pytest.mark.parametrize("scale", [2.0**-200, 2.0**200])
+@pytest.mark.usefixtures("either_search")
 def test_the_unit_of_length_does_not_matter(device, scale):
     positions, cells, _ = small_crystals(device)
     result = neighbor_list(scale * positions, scale * 3, cell=scale * cells[0])

@@ -17,6 +17,8 @@ from gpulab.benchmarks.argon import argon_at_constant_pressure
 from gpulab.workbook import check_neighbors, check_periodic_neighbors
 from tests.helpers import assert_same, rand
 
+pytestmark = pytest.mark.usefixtures("full_search")
+
 
 def is_in_order(result):
     rows = torch.cat([result.edge_index.T, result.shifts], 1)[: result.num_pairs].tolist()
@@ -165,3 +167,14 @@ def test_a_cell_that_goes_bad_is_refused(scale, message):
     with pytest.raises(ValueError, match=message):
         layer(positions, cell * torch.tensor([1, 1, scale])[:, None])
     check_neighbors(layer(positions, cell).edge_index, positions, 0.3, box=[1, 1, 1])
+
+
+def test_a_system_that_outgrows_its_skin_and_shrinks_again(monkeypatch):
+    monkeypatch.setattr("gpulab.layers.search.devices.CpuPath.skin_pairs", 3000)
+    layer, start, kept = NeighborList(0.2, skin=0.1), rand(300, 3), []
+    for scale in (1.0, 0.99, 0.9, 0.88, 0.9, 0.99, 1.0):
+        result = layer(scale * start)
+        check_neighbors(result.edge_index, scale * start, 0.2)
+        assert_same(result, NeighborList(0.2, skin=0.1)(scale * start))
+        kept.append(layer._candidates is not None)
+    assert kept == [True, True, False, False, False, True, True]

@@ -45,8 +45,8 @@ def test_far_points(every_build, far):
     check_searches(points, 1.0)
 
 
-@pytest.mark.parametrize("rows", [1, 3])
+@pytest.mark.parametrize("rows", [3, 8])
 def test_atoms_with_more_hits_than_there_is_room_to_save(every_build, monkeypatch, rows):
-    monkeypatch.setattr("gpulab.layers.neighbor_list.build.MAX_SAVED_ROWS", 400 * rows)
+    monkeypatch.setattr("gpulab.layers.neighbor_list.count.MOST_ROWS", rows)
     points, box = 5 * rand(400, 3, device=every_build), torch.full((3,), 5.0, device=every_build)
     check_neighbors(neighbor_list(points, 1.5, cell=box.diag()).edge_index, points, 1.5, box=box)

@@ -24,14 +24,18 @@ def run(cuda_compiler):
         yield run
 
 
-def test_these_calls_reach_every_kernel(run):
+def test_these_calls_reach_every_kernel(run, monkeypatch):
+    monkeypatch.setattr("gpulab.layers.neighbor_list.count.SAMPLE_ABOVE", 1024)
+    neighbor_list(rand(1100, 3), 0.05)
     points = rand(300, 3)
     ball_query(points, points, 0.1, 4)
     ball_query(points, points, 0.1, 4, select="any")
     ball_query(points, points, 0.1, 4, select="first")
     ball_pairs(points, points, 0.1)
     neighbor_list(points, 0.1, cell=torch.eye(3), max_pairs=999)
-    NeighborList(0.1, skin=0.05)(points)
+    layer = NeighborList(0.1, skin=0.05)
+    layer(points)
+    layer(points)
     neighbor_list(points[:30], 0.4)
     assert run.kernels.keys() == {kernel.__name__ for kernel in warp_kernels(torch.float32)}
 
@@ -55,6 +59,7 @@ def test_ball_queries_agree_with_scipy(kind, size, queries, dim, radius, cap, dt
     wb.check_ball_pairs(ball_pairs(points, queries, radius), points, queries, radius)
 
 
+@pytest.mark.usefixtures("either_search")
 @fewer_examples
 @given(
     sizes=st.lists(st.sampled_from([1, 2, 17, 200]), min_size=1, max_size=2),
@@ -72,7 +77,9 @@ def test_neighbor_lists_agree_with_ase(sizes, cutoff, periodic, options, dtype, 
     positions = torch.einsum("na,nab->nb", 2 * rand(len(batch), 3, seed=seed + 2, dtype=dtype) - 0.5, cells[batch])
 
     system = (cells, pbc) if periodic else (None, None)
-    result = NeighborList(cutoff, **options)(positions, *system, batch if len(sizes) > 1 else None)
+    layer = NeighborList(cutoff, **options)
+    for _ in range(2 if layer.skin else 1):  # only the second call filters a skin's candidates
+        result = layer(positions, *system, batch if len(sizes) > 1 else None)
     edge_index, shifts = result.edge_index[:, : result.num_pairs], result.shifts[: result.num_pairs]
     i, j = edge_index
     vectors = positions[j] - positions[i] + torch.einsum("ea,eab->eb", shifts.to(dtype), cells[batch[i]])

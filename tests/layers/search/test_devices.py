@@ -23,6 +23,9 @@ def test_both_paths_take_each_step_alike(path, buckets):
     keys = path.sort_keys(torch.tensor(buckets, dtype=torch.int64) << 32 | rows)
     assert [divmod(key, 2**32) for key in keys.tolist()] == sorted(zip(buckets, range(len(buckets)), strict=True))
     assert path.bucket_ends(keys, 10).tolist() == [sum(bucket <= last for bucket in buckets) for last in range(10)]
+    assert path.count_each(torch.tensor(buckets, dtype=torch.int64) - 1, 5).tolist() == [
+        sum(min(max(bucket - 1, 0), 5) == number for bucket in buckets) for number in range(6)
+    ]
     odd = [row for row, bucket in enumerate(buckets) if bucket % 2]
     mask = torch.tensor(buckets, dtype=torch.int64) % 2 == 1
     assert path.count_true(mask) == len(odd) and path.true_rows(mask, 40)[: len(odd)].tolist() == odd

@@ -12,8 +12,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from gpulab import BallQuery, NeighborList, PointIndex, ball_pairs, ball_query, neighbor_list
 from gpulab import workbook as wb
 from gpulab.benchmarks.ball_query import CAR, small_car, uniform
+from gpulab.benchmarks.neighbor_list import SOLVATED, counted_systems, tiled
 from gpulab.layers.ball_query.op import ball_pairs_op, ball_query_op, indexed_query_op
+from gpulab.layers.neighbor_list import count
+from gpulab.layers.neighbor_list.build import build_search
 from gpulab.layers.neighbor_list.op import neighbor_list_op
+from gpulab.layers.neighbor_list.parse import parse_call
 from gpulab.short.ball_query import ball_query as short_ball_query
 from gpulab.short.neighbor_list import neighbor_list as short_neighbor_list
 from tests.helpers import ROOT, rand, real_data
@@ -50,6 +54,42 @@ def test_the_neighbor_list_against_nvalchemi():
     their_instructions, their_sectors = recorded_work("DHFR, periodic", "nvalchemi")
     instructions, sectors = counted_work(partial(neighbor_list, positions, 5.0, cell=62.23 * torch.eye(3)))
     assert instructions <= their_instructions and sectors <= their_sectors
+
+
+MOST_FOR_EACH_ATOM = {  # instructions and sectors
+    "ALA2": (200, 175),
+    "ALA2, periodic": (320, 175),
+    "silicon, 64 atoms": (420, 330),
+    "silicon, 64 atoms x 64": (560, 330),
+    "DHFR, periodic": (470, 320),
+    "solvated DHFR": (720, 460),
+}
+
+
+def work_for_each_atom(positions, cell, batch):
+    with wb.lockstep(check=False) as run:
+        neighbor_list(positions, 5.0, cell=cell, batch=batch)
+    total = run.total
+    counts = total.instructions, total.load_sectors + total.store_sectors, total.float64_instructions
+    return [work / len(positions) for work in counts]
+
+
+@pytest.mark.parametrize("name", MOST_FOR_EACH_ATOM)
+def test_the_neighbor_lists_work_for_each_atom(name):
+    real_data(SOLVATED)
+    instructions, sectors, float64 = work_for_each_atom(*counted_systems()[name])
+    most_instructions, most_sectors = MOST_FOR_EACH_ATOM[name]
+    assert instructions <= most_instructions and sectors <= most_sectors and float64 < 10
+
+
+def test_the_work_for_each_atom_does_not_grow_with_their_number(monkeypatch):
+    """Lockstep would take minutes over 636,066 atoms. So the CPU sizes their scratch memory, and one tile gets that."""
+    box = wb.read_structure(real_data(SOLVATED))
+    _, positions, cell, *_ = tiled(box, (3, 3, 3))
+    call = parse_call(positions, cell, None, None, 5.0, False, None, False, None, "raise")
+    count.count_pairs(call, search := build_search(call))
+    monkeypatch.setattr(count, "rows_to_save", lambda *given: search.saved_rows)
+    assert work_for_each_atom(box.positions, box.cell, None)[0] <= MOST_FOR_EACH_ATOM["solvated DHFR"][0]
 
 
 OP_BODIES = {op._name: op for op in (ball_query_op, indexed_query_op, ball_pairs_op, neighbor_list_op)}
@@ -100,8 +140,9 @@ CALLS = {  # and their launches, sorts and host waits
     "atoms": (partial(neighbor_list, POINTS, 0.01, cell=CELL), (6, 1, 1)),
     "atoms, batched": (partial(neighbor_list, POINTS, 0.1, cell=CELL, batch=BATCH), (6, 1, 1)),
     "atoms, fixed shape": (partial(neighbor_list, POINTS, 0.01, cell=CELL, batch=BATCH, max_pairs=9000), (7, 1, 0)),
-    "molecule": (partial(neighbor_list, POINTS[:22], 0.5), (3, 0, 1)),
-    "molecule, fixed shape": (partial(neighbor_list, POINTS[:22], 0.5, max_pairs=999), (4, 0, 0)),
+    "molecule": (partial(neighbor_list, POINTS[:22], 0.5), (2, 0, 1)),
+    "small crystal": (partial(neighbor_list, POINTS[:64], 0.6, cell=CELL), (2, 0, 1)),
+    "molecule, fixed shape": (partial(neighbor_list, POINTS[:22], 0.5, max_pairs=999), (3, 0, 0)),
 }
 
 
@@ -113,7 +154,8 @@ def test_launches_sorts_and_host_waits(name):
 
 def test_a_step_within_the_skin_sorts_nothing_and_waits_once():
     step = partial(NeighborList(0.03, skin=0.01), POINTS[:3000], CELL)
-    step()
+    with wb.lockstep(check=False):
+        step()
     assert launches_sorts_and_waits(step) == (3, 0, 1)
 
 

@@ -18,7 +18,9 @@ from gpulab.benchmarks.resources import warp_kernels
 from gpulab.layers.ball_query.tree import CURVE_BITS, build_tree, curve_order, hilbert_key
 from gpulab.layers.search.compiling import KERNEL_OPTIONS
 from gpulab.layers.search.cpu_threads import run_in_slices
+from gpulab.layers.search.devices import CPU_PATH
 from gpulab.layers.search.launch import launch
+from gpulab.layers.search.structs import array_at
 from gpulab.workbook import check_ball_query, run_kernel
 from tests.helpers import ROOT, assert_same, rand, run_python
 
@@ -27,7 +29,7 @@ def test_every_kernel_compiles_for_cuda_without_spills():
     pytest.importorskip("triton")
     code = "import json; from gpulab.benchmarks.resources import compile_all; print(json.dumps(compile_all()))"
     found = json.loads(run_python(code, TRITON_INTERPRET=None))
-    assert len({kernel for kernel, *_ in found}) == 23 and {row[2] for row in found} == {75, 80, 90}
+    assert len({kernel for kernel, *_ in found}) == 25 and {row[2] for row in found} == {75, 80, 90}
     assert [row for row in found if row[4] or row[3] > (168 if row[1] == "float64" else 128)] == []
 
 
@@ -47,6 +49,7 @@ def test_the_curve_visits_every_cell_by_single_steps():
 
 def every_search():
     points, batch, cell = rand(700, 3), torch.arange(700) % 2, torch.eye(3)
+    with_skin = NeighborList(0.1, skin=0.05)
     return [
         *ball_query(points, points, 0.2, 5, points_batch=batch, queries_batch=batch),
         *ball_query(points, points, 0.2, 5, select="any"),
@@ -54,12 +57,16 @@ def every_search():
         *ball_query(points[:40], points[:9], torch.inf, 50),
         ball_pairs(points, points, 0.1),
         *neighbor_list(points, 0.2, cell=cell, batch=batch, max_pairs=9000),
-        *NeighborList(0.1, skin=0.05)(points, cell),
+        *with_skin(points, cell),
+        *with_skin(points, cell),
         *neighbor_list(points[:30], 0.4),
+        *neighbor_list(rand(1100, 3), 0.05),
     ]
 
 
-def test_results_do_not_depend_on_the_order_of_threads(monkeypatch):
+def test_results_do_not_depend_on_the_order_of_threads(monkeypatch, restore_threads):
+    torch.set_num_threads(1)
+    monkeypatch.setattr("gpulab.layers.neighbor_list.count.SAMPLE_ABOVE", 1024)
     expected, whole_launch, launched = every_search(), wp.launch, set()
 
     def one_by_one_shuffled(kernel, threads, inputs, **options):
@@ -71,13 +78,14 @@ def test_results_do_not_depend_on_the_order_of_threads(monkeypatch):
 
     monkeypatch.setattr(wp, "launch", one_by_one_shuffled)
     assert_same(every_search(), expected)
-    assert launched == set(warp_kernels(torch.float32))
+    assert launched == set(warp_kernels(torch.float32, CPU_PATH))
 
 
 def test_calls_leave_no_objects_or_threads_behind():
     def census():
         for _ in range(50):
             every_search()
+        array_at.cache_clear()  # which has a limit of its own
         gc.collect()
         return len(gc.get_objects()), threading.active_count()
 
