@@ -60,13 +60,13 @@ def every_search():
         *with_skin(points, cell),
         *with_skin(points, cell),
         *neighbor_list(points[:30], 0.4),
-        *neighbor_list(rand(1100, 3), 0.05),
+        *neighbor_list(rand(790, 3), 0.05),
     ]
 
 
-def test_results_do_not_depend_on_the_order_of_threads(monkeypatch, restore_threads):
-    torch.set_num_threads(1)
-    monkeypatch.setattr("gpulab.layers.neighbor_list.count.SAMPLE_ABOVE", 1024)
+def test_results_do_not_depend_on_the_order_of_threads(monkeypatch):
+    monkeypatch.setattr("gpulab.layers.neighbor_list.count.SAMPLE_ABOVE", 750)
+    monkeypatch.setattr("gpulab.layers.neighbor_list.count.SAMPLE", 64)
     expected, whole_launch, launched = every_search(), wp.launch, set()
 
     def one_by_one_shuffled(kernel, threads, inputs, **options):
