@@ -12,6 +12,7 @@ from torch.autograd import forward_ad
 assert_on_device = torch._assert_async  # (condition, message), with no wait for the host
 profiler_range = torch._C._profiler._RecordFunctionFast  # `record_function` would not be given a GPU kernel's time
 in_func_transform = torch._C._are_functorch_transforms_active  # `vmap`, `grad` and the rest of `torch.func`
+is_wrapped = torch._C._functorch.is_functorch_wrapped_tensor  # by `torch.func`. It stays so after the transform.
 hide_func_transforms = torch._functorch.pyfunctorch.temporarily_clear_interpreter_stack
 allows_saved_tensors_hooks = torch._C._autograd._saved_tensors_hooks_is_enabled  # type: ignore[attr-defined]
 TorchDispatchMode = torch.utils._python_dispatch.TorchDispatchMode
@@ -39,7 +40,6 @@ def is_transformed(*tensors: torch.Tensor | None) -> bool:
         return False
     if torch.compiler.is_compiling():  # which cannot ask a tensor
         return True
-    is_wrapped = torch._C._functorch.is_functorch_wrapped_tensor
     return any(is_wrapped(t) or forward_ad.unpack_dual(t).tangent is not None for t in tensors if t is not None)
 
 
@@ -48,7 +48,8 @@ def holds_real_values(*values: object) -> bool:
     if in_tracer() or in_func_transform():
         return False
     tensors = (value for value in values if isinstance(value, torch.Tensor))
-    return all(type(t) in (torch.Tensor, torch.nn.Parameter) and not (t.is_meta or t.is_neg()) for t in tensors)
+    plain = torch.Tensor, torch.nn.Parameter
+    return all(type(t) in plain and not (t.is_meta or t.is_neg() or is_wrapped(t)) for t in tensors)
 
 
 def change_count(tensor: torch.Tensor) -> int:

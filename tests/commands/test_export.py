@@ -24,9 +24,10 @@ assert ball_pairs(points, points, 9).shape[1] == 400**2
 """,
     "neighbor_list": """
 assert neighbor_list(torch.zeros(1, 3), 3, cell=2 * torch.eye(3)).num_pairs == 18
-assert NeighborList(2, skin=1)(torch.eye(3)).num_pairs == 6
+grid, layer = torch.cartesian_prod(*[torch.arange(5.0)] * 3), NeighborList(1.1, skin=0.2)
+assert [layer(grid, 5 * torch.eye(3)).num_pairs for _ in range(2)] == [750, 750] and layer.searches == 1
 try: neighbor_list(torch.zeros(1, 2), 3)
-except ValueError as error: assert "2,147" in str(error)
+except ValueError as error: assert "715,827" in str(error)
 """,
     "layer_norm": """
 x = torch.rand(3, 8, device="cuda" if torch.cuda.is_available() else "cpu")

@@ -1,7 +1,7 @@
-"""Build the search by copying the atoms, and sorting them into cells.
+"""Build the search by sorting the atoms into cells.
 
 "Cell" has two meanings here. Atoms are first wrapped into their periodic cell, and then sorted into the far smaller
-cells of a cell list. They are not copied: a thread moves its own atom to each periodic image that it must search.
+cells of a cell list. No periodic images are stored: a thread moves its own atom to each one that it must search.
 """
 
 from types import SimpleNamespace

@@ -12,7 +12,7 @@ from gpulab.layers.neighbor_list.few_atoms import has_few_atoms, search_few
 from gpulab.layers.neighbor_list.lattice import MAX_SHIFT, check_lattices
 from gpulab.layers.neighbor_list.order import sort_pairs, suits_a_skin
 from gpulab.layers.neighbor_list.outputs import Outputs, empty_outputs, pair_bytes
-from gpulab.layers.neighbor_list.parse import Call, parse_size
+from gpulab.layers.neighbor_list.parse import MAX_ATOMS, Call, parse_size
 from gpulab.layers.neighbor_list.write import write_counted
 from gpulab.layers.search.checks import check_count, check_values
 from gpulab.layers.search.launch import OP_NAMESPACE
@@ -42,7 +42,7 @@ def neighbor_list_op(
 def find_pairs(call: Call) -> Outputs:
     if has_few_atoms(call) and (outputs := search_few(call)):
         return outputs
-    check_count("the number of atoms", len(call.positions), 0)
+    check_count("the number of atoms", len(call.positions), 0, MAX_ATOMS)
     search = build_search(call)
     count_pairs(call, search)
     if (outputs := write_counted(call, search)) is None:

@@ -19,6 +19,7 @@ from gpulab.layers.search.checks import (
 from gpulab.layers.search.devices import is_gpu
 from gpulab.layers.torch_internals import assert_on_device, holds_real_values, in_func_transform
 
+MAX_ATOMS = MAX_ROWS // 3  # each gets at least three rows for its hits, and the rows are numbered in 32 bits
 WORD_BITS = 63  # of an int64, without its sign
 
 Periodicity = int | Sequence[int] | Sequence[Sequence[int]] | np.ndarray | torch.Tensor | None
@@ -44,7 +45,7 @@ def parse_call(
 ) -> Call:
     check_tensor("positions", positions, FLOATS)
     if positions.ndim != 2 or positions.shape[1] != 3:
-        raise ValueError(f"positions must have shape (N, 3), N up to {MAX_ROWS:,}, got {tuple(positions.shape)}")
+        raise ValueError(f"positions must have shape (N, 3), N up to {MAX_ATOMS:,}, got {tuple(positions.shape)}")
     if batch is not None:
         check_batch("batch", batch, positions)
         batch = batch.long()
@@ -85,7 +86,7 @@ def parse_size(name: str, value: int | None, least: int) -> int | None:
 def parse_cell(
     positions: torch.Tensor, cell: torch.Tensor | None, pbc: Periodicity, batched: bool
 ) -> tuple[torch.Tensor | None, ...]:
-    """Returns the cell and its `(B, 3)` flags, or two Nones if nothing is periodic."""
+    """Returns the cell and its `(B, 3)` flags as a `Call` holds them, or two Nones if nothing is periodic."""
     if cell is None and pbc is None:
         return None, None
     if isinstance(pbc, (np.ndarray, np.generic)):  # the compiler cannot read an array's values

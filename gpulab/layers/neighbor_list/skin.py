@@ -86,12 +86,13 @@ def find_with_skin(layer: Any, call: Call) -> Outputs:
         if not has_few_atoms(call) and suits_a_skin(call, outputs):
             layer._candidates = Skin(call, layer.skin)
         return outputs
-    if (kept := skin.filter(call)) is None:
-        layer.searches += 1
+    kept = skin.filter(call)
+    if was_stale := kept is None:
         skin = Skin(call, layer.skin)
         kept = skin.filter(call)
     assert kept is not None  # no atom has moved since that search
     if not suits_a_skin(call, kept):  # the pairs have grown too many
         return find_with_skin(layer, call)
+    layer.searches += was_stale
     layer._candidates = skin
     return kept

@@ -21,6 +21,7 @@ from gpulab.layers.search.packs import load_wide, squares_over
 
 HEADING, HEADING_ROWS = -1, 2  # in place of a mask, it says that a heading starts
 IN_DOUBT = 1 << LANES  # a mark on a mask of hits
+ROUNDING = 1e-6  # many times float32's. float64 loses as much in wrapping an atom from a billion cutoffs away.
 
 
 @per_precision
@@ -29,7 +30,6 @@ def walk_for(dtype: torch.dtype) -> SimpleNamespace:
     vec3: Any = wp.types.vector(3, real)
     Search: Any = build_kernels(dtype).Search
     pair_vector = pair_vector_for(dtype)
-    rounding = 1e-6 if dtype == torch.float32 else 1e-10  # many times the real one
 
     @wp.struct
     class Walk:
@@ -53,7 +53,7 @@ def walk_for(dtype: torch.dtype) -> SimpleNamespace:
         place = moved_back(search, walk.atom, shift)
         walk.query = vec3(place)
         walk.shift = shift
-        error = real(rounding) * (atoms.cutoff + real(is_periodic(atoms)) * wp.max(wp.abs(walk.query)))
+        error = real(ROUNDING) * (atoms.cutoff + real(is_periodic(atoms)) * wp.max(wp.abs(walk.query)))
         walk.outer = (atoms.cutoff + error) * (atoms.cutoff + error)
         walk.doubt = real(4.0) * error * (atoms.cutoff + error)
         if is_one_cell(search, walk.atom):
@@ -69,7 +69,7 @@ def walk_for(dtype: torch.dtype) -> SimpleNamespace:
         if is_periodic(search.atoms):
             lattice, home = search.lattices.each[cell_of(search.atoms, atom)], vec3(moved_back(search, atom, wraps))
             fraction = add_rows(vec3(real(FACE_OFFSET)), home, lattice.rounded_duals)
-            reach = lattice.reach + real(rounding) * (vec3(real(1.0)) + spread_of(lattice, home))
+            reach = lattice.reach + real(ROUNDING) * (vec3(real(1.0)) + spread_of(lattice, home))
             for axis in range(3):
                 walk.first_image[axis] = int(wp.floor(fraction[axis] - reach[axis]))
                 walk.last_image[axis] = int(wp.floor(fraction[axis] + reach[axis]))

@@ -54,3 +54,15 @@ def test_a_crystal_with_a_whole_shell_at_the_cutoff(every_build, half):
     assert count == 64 * (13 if half else 26)
     if not half:
         check_periodic_neighbors(edge_index, shifts, grid, 2.0, cell)
+
+
+def test_float64_decides_both_directions_alike_far_from_the_origin(every_build):
+    """Each atom has a partner at the cutoff, in another image. Wrapping rounds the two differently."""
+    cell = 30 * (torch.eye(3) + 0.3 * rand(3, 3, dtype=torch.float64))
+    atoms = 30 * rand(60, 3, seed=1, dtype=torch.float64) + 1e8
+    partners = atoms + torch.nn.functional.normalize(rand(60, 3, seed=2, dtype=torch.float64))
+    partners -= (1e6 * rand(60, 3, seed=3, dtype=torch.float64)).round() @ cell
+    result = neighbor_list(torch.cat([atoms, partners]).to(every_build), 1.0, cell=cell.to(every_build))
+    (i, j), shifts, vectors, distances, count = result
+    assert count > 0 and (distances < 1).all()
+    assert by_pair(i, j, shifts, vectors) == by_pair(j, i, -shifts, -vectors)

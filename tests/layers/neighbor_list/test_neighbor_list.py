@@ -149,7 +149,6 @@ def test_tens_of_thousands_of_images(device):
     assert rows(neighbor_list(torch.zeros(1, 3, device=device), 20.5, cell=torch.eye(3, device=device))) == expected
 
 
-@pytest.mark.usefixtures("either_search")
 def test_distances_stay_exact_across_a_huge_cell(device):
     positions, cell = 6 * rand(200, 3, device=device) - 3, 12345.678 * torch.eye(3, device=device)
     positions[::2] += cell[0]
@@ -363,6 +362,22 @@ def test_tensors_whose_memory_does_not_hold_their_values():
     check_periodic_neighbors(result.edge_index, result.shifts, points, 0.3, cell)
     pbc = TwoTensor(torch.ones(3, dtype=torch.bool), torch.ones(3, dtype=torch.bool))
     check_neighbors(neighbor_list(points, 0.3, cell=cell, pbc=pbc).edge_index.a, points, 0.3, box=[1, 1, 1])
+
+
+def test_a_tensor_that_outlived_its_transform():
+    points, kept = rand(50, 3), []
+
+    def energy(positions):
+        kept.append(positions)
+        return positions.sum()
+
+    torch.func.grad(energy)(points)
+    check_neighbors(neighbor_list(kept[0], 0.3).edge_index, points, 0.3)
+
+
+def test_too_many_atoms_are_refused():
+    with pytest.raises(ValueError, match="number of atoms must be from 0 to 715,827,797"):
+        neighbor_list(torch.zeros(3).expand(715_827_798, 3), 1.0)
 
 
 def test_a_refusal_gives_a_size_when_no_atom_was_counted():

@@ -36,7 +36,9 @@ def test_self_loops_agree_with_ase(device, size, side, half, options, seed):
     size = min(size, 20) if side == 0.8 else size
     positions = 5 * rand(size, 3, seed=seed, dtype=torch.float64, device=device)
     cell = side and side * torch.eye(3, dtype=torch.float64, device=device)
-    result = NeighborList(1.0, loop=True, half=half, **options)(positions, cell)
+    layer = NeighborList(1.0, loop=True, half=half, **options)
+    for _ in range(2 if layer.skin else 1):  # only the second call filters a skin's candidates
+        result = layer(positions, cell)
     assert rows(result) == ases_rows(positions, 1.0, cell, loop=True, half=half)
     assert (result.edge_index[0, : result.num_pairs].diff() >= 0).all()
 

@@ -128,7 +128,9 @@ def test_a_compiled_call_has_the_same_order(max_pairs):
         rand(9, 3),
         torch.eye(3),
     )
-    assert_same(torch.compile(layer, backend="eager", fullgraph=True)(positions, cell), layer(positions, cell))
+    compiled = torch.compile(layer, backend="eager", fullgraph=True)(positions, cell)
+    for _ in range(2):  # only the second call filters the candidates
+        assert_same(compiled, layer(positions, cell))
 
 
 def test_a_skin_from_inference_mode_serves_training(device):
@@ -177,4 +179,12 @@ def test_a_system_that_outgrows_its_skin_and_shrinks_again(monkeypatch):
         check_neighbors(result.edge_index, scale * start, 0.2)
         assert_same(result, NeighborList(0.2, skin=0.1)(scale * start))
         kept.append(layer._candidates is not None)
-    assert kept == [True, True, False, False, False, True, True]
+    assert kept == [True, True, False, False, False, True, True] and layer.searches == 5
+
+
+def test_an_overflow_in_a_step_within_the_skin_is_an_error():
+    layer, line = NeighborList(1.0, skin=0.5, max_pairs=3), torch.tensor([[0.0, 0, 0], [1, 0, 0], [2, 0, 0]])
+    assert layer(1.05 * line).num_pairs == 0
+    with pytest.raises(ValueError, match="the 4 pairs do not fit"):
+        layer(0.95 * line)
+    assert layer.searches == 1

@@ -53,6 +53,7 @@ def test_a_skin_with_a_fixed_shape_compiles_and_keeps_its_order(every_build):
     positions = rand(150, 3, device=every_build)
     layer = NeighborList(0.2, skin=0.1, max_pairs=2000)
     compiled = torch.compile(layer, fullgraph=True, backend="aot_eager")(positions)
-    assert_same(compiled, layer(positions))
+    for _ in range(2):  # only the second call filters the candidates
+        assert_same(compiled, layer(positions))
     distances = torch.cdist(positions.double(), positions.double())
     assert compiled.num_pairs == (distances < 0.2).sum() - 150
