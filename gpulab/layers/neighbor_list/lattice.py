@@ -124,7 +124,8 @@ def check_lattices(call: Call, lattices: Struct) -> None:
     system = int(images.argmax())  # a NaN counts as the largest
     if images[system].isnan():
         fault = "is singular along its periodic axes" if cells[system].isfinite().all() else "must be finite"
-        raise ValueError(f"cell {fault}, got {cells[system].tolist()} for system {system}")
+        remedy = "" if cells[system].any() else ". If nothing is periodic, leave out cell, or pass pbc"
+        raise ValueError(f"cell {fault}, got {cells[system].tolist()} for system {system}{remedy}")
     if images[system] > MAX_IMAGES:
         raise ValueError(
             f"cutoff={call.cutoff:g} reaches {images[system]:.3g} images of the cell of system {system}, "

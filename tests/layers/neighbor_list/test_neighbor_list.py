@@ -286,7 +286,7 @@ P, C, B = rand(4, 3), torch.eye(3), torch.tensor([0, 0, 1, 1])
         ({"cell": C[0]}, r"cell.*\(3,\)"),
         ({"cell": C.double()}, "cell.*float64"),
         ({"cell": C * math.nan}, "cell must be finite"),
-        ({"cell": 0 * C}, "singular"),
+        ({"cell": 0 * C}, "singular.*leave out cell"),
         ({"cell": torch.tensor([[1.0, 2, 3], [4, 5, 6], [7, 8, 9]])}, "singular"),
         ({"cell": torch.tensor([[0.1, 0.2, 0.3], [0.4, 0.5, 0.6], [0.7, 0.8, 0.9]])}, "singular"),
         ({"cell": torch.tensor([[1.0, 0, 0], [0, 1, 0], [2**0.5, 3**0.5, 0]])}, "singular"),
