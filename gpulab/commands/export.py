@@ -53,7 +53,7 @@ def names_used_by(sources: Iterable[Source]) -> set[str]:
 def with_underscores(source: str, names: set[str]) -> str:
     """Hide helpers, so that a notebook's own `launch` or `LANES` cannot break the layer."""
     lines, tokens = source.splitlines(keepends=True), list(tokenize.generate_tokens(io.StringIO(source).readline))
-    for before, token in reversed(list(zip(tokens, tokens[1:], strict=False))):
+    for before, token in reversed(list(zip([tokens[-1], *tokens], tokens, strict=False))):
         (row, start), end = token.start, token.end[1]
         text = token.string
         if token.type == tokenize.NAME and text in names and before.string != ".":
@@ -159,7 +159,8 @@ def export_layer(layer: str) -> str:
 
 def export_short(layer: str) -> str:
     source = read_source(f"gpulab.short.{layer}")
-    return f"{opening(layer, [source], source.about)}\n{source.code}\n"
+    code = with_underscores(source.code, source.names - set(source.public))
+    return f"{opening(layer, [source], source.about)}\n{code}\n"
 
 
 def run(layer: str, short: bool) -> int:

@@ -85,10 +85,11 @@ def test_too_old_a_warp_is_refused_in_one_sentence(monkeypatch, layer, export):
         exec(export(layer), {})
 
 
+@pytest.mark.parametrize("export", [export_layer, export_short])
 @pytest.mark.parametrize("layer", LAYERS)
-def test_joining_the_files_makes_no_names_clash(layer):
+def test_joining_the_files_makes_no_names_clash(layer, export):
     """Running the file would not show a clash in the lines that only CUDA reaches."""
-    module = ast.parse(export_layer(layer))
+    module = ast.parse(export(layer))
     definitions = collections.Counter(name for statement in module.body for name in defined_names([statement]))
     assert [name for name, count in definitions.items() if count > 1] == []
     # A keyword or a member that shares a helper's name gets its underscore, and `owner.member` does not.
@@ -101,16 +102,20 @@ def test_joining_the_files_makes_no_names_clash(layer):
 def test_the_short_files_are_short(capsys):
     for layer, most_lines in (("ball_query", 330), ("neighbor_list", 330), ("layer_norm", 150)):
         assert main(["export", layer, "--short"]) == 0
-        assert 50 < len(capsys.readouterr().out.splitlines()) <= most_lines
+        lines = (ROOT / "gpulab" / "short" / f"{layer}.py").read_text().splitlines()
+        assert 50 < len(lines) <= most_lines
+        assert 50 < len(capsys.readouterr().out.splitlines()) <= len(lines) + 10  # the header and the check of Warp
 
 
 def test_the_short_files_can_share_a_notebook():
-    """A name that two of them define must mean the same in both."""
+    """A name that two of them define must mean the same in both, and only the public ones can meet the user's."""
     meanings = collections.defaultdict(set)
     for statement in (statement for layer in LAYERS for statement in ast.parse(export_short(layer)).body):
         for name in defined_names([statement]):
             meanings[name].add(ast.unparse(statement))
     assert [name for name, texts in meanings.items() if len(texts) > 1] == []
+    public = {"ball_query", "BallQueryResult", "neighbor_list", "NeighborListResult", "LayerNorm"}
+    assert {name for name in meanings if not name.startswith("_")} == public
 
 
 def test_a_pasted_search_takes_its_cuda_path_in_lockstep(cuda_compiler, tmp_path):
