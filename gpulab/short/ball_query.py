@@ -24,7 +24,7 @@ LEAF_SIZE = 8  # points in each of the smallest boxes
 MOST_PARTS = 16  # a thread joins up to so many boxes, so one launch fits four levels
 LANES = 32  # threads in a warp
 INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
-BALL_QUERY_OP = "gpulab_short_" + re.sub(r"\W", "_", __name__, flags=re.ASCII) + "::ball_query"  # one for each copy
+OP_NAMESPACE = "gpulab_short_" + re.sub(r"\W", "_", __name__, flags=re.ASCII)  # one for each copy of this file
 warp_stream = functools.cache(wp.stream_from_torch)  # kept, because dropping one unregisters its stream from Warp
 
 
@@ -250,7 +250,7 @@ def build_tree(points: torch.Tensor, order: torch.Tensor) -> tuple[torch.Tensor,
     return points, order, corners, lowest
 
 
-@torch.library.custom_op(BALL_QUERY_OP, mutates_args=(), device_types=("cpu", "cuda"))
+@torch.library.custom_op(f"{OP_NAMESPACE}::ball_query", mutates_args=(), device_types=("cpu", "cuda"))
 def ball_query_op(
     points: torch.Tensor, queries: torch.Tensor, radius: float, max_points: int, batches: list[torch.Tensor | None]
 ) -> tuple[torch.Tensor, torch.Tensor]:
@@ -321,5 +321,6 @@ def ball_query(
     if not (isinstance(max_points, (numbers.Integral, torch.SymInt)) and 1 <= max_points <= MAX_POINTS):
         raise ValueError(f"max_points must be an int from 1 to {MAX_POINTS:,}, got {max_points!r}")
     batches = [points_batch, points_lengths, queries_batch, queries_lengths]
-    indices, counts = ball_query_op(points.detach(), queries.detach(), float(radius), int(max_points), batches)
+    op = getattr(torch.ops, OP_NAMESPACE).ball_query  # by name, since running this file again replaces the op
+    indices, counts = op(points.detach(), queries.detach(), float(radius), int(max_points), batches)
     return BallQueryResult(indices, counts.clamp(max=max_points).long(), counts > max_points)

@@ -3,7 +3,7 @@ to find and count its pairs, and to list them. A thread for each pair then measu
 
 Limits, all checked: float32 or float64; a cutoff from 1e-15 to 1e15; a million systems; atoms and cells within 10,000
 cutoffs of the origin; periodic axes at least a tenth of the cutoff thick; no forward mode or `torch.func.grad`; 30
-million pairs, or `max_pairs` if that is more, among an estimated 64 times as many candidates."""
+million pairs, or a `max_pairs` of up to 250 million, among an estimated 64 times as many candidates."""
 
 import functools
 import re
@@ -13,12 +13,17 @@ import torch
 import warp as wp
 from torch import Tensor
 
-MAX_PAIRS, MAX_SYSTEMS, MAX_CUTOFFS = 30_000_000, 1_000_000, 10_000
+__all__ = ["NeighborListResult", "neighbor_list"]
+MAX_PAIRS, MAX_SLOTS = 30_000_000, 250_000_000  # without and with `max_pairs`. Warp's strides have 32 bits.
+MAX_SYSTEMS, MAX_CUTOFFS = 1_000_000, 10_000  # so that float32 can tell the systems and the bins apart
 BIN_SIZE = wp.vec3(1.01, 1.01, 1.01 / 3)  # in cutoffs, with a margin for rounding. Flat bins fit a sphere closer.
+SKIPS = wp.vec3ui([int(share * 2**32) for share in (0.245122334, 0.430159709, 0.414213562)])  # see `bucket_of`
+ROUNDING = 3e-6  # bounds float32's error in a squared distance, as a share of the coordinates' size
 MASK_BITS, SAVED_MASKS = 31, 32  # a mask has a bit for each candidate. The first walk saves each atom's first masks.
-OP_NAME = "gpulab_short_" + re.sub(r"\W", "_", __name__, flags=re.ASCII) + "::neighbor_list"  # one for each copy
+OP_NAMESPACE = "gpulab_short_" + re.sub(r"\W", "_", __name__, flags=re.ASCII)  # one for each copy of this file
 warp_kernel = wp.kernel(module="unique", enable_backward=False, grid_stride=False, module_options={"fuse_fp": False})
-torch.empty(2**25 - 2**16, dtype=torch.uint8, device="cpu")  # after freeing this, glibc reuses large results' pages
+warp_stream = functools.cache(wp.stream_from_torch)  # kept, because dropping one unregisters its stream from Warp
+torch.empty(33_000_000, dtype=torch.uint8, device="cpu")  # once this is freed, glibc reuses the pages of large results
 
 
 class NeighborListResult(NamedTuple):
@@ -72,10 +77,10 @@ def cut_cells(search: Search, pbc: wp.array[wp.vec3i]) -> None:
 
 @wp.func
 def bucket_of(search: Search, system: int, at: wp.vec3i) -> int:
-    """A table of all bins could be huge, so bins share buckets. A step along z leads to the next bucket, and one along
-    x or y skips 24.5% or 43% of the table. So no two bins around an atom share one, which would list a pair twice."""
+    """A table of all bins could be huge, so bins share buckets. A step along z leads to the next bucket. One in x, y
+    or the system skips a share of the table, so that no two bins around an atom meet, and list a pair twice."""
     buckets = search.starts.shape[0] - 1  # a power of two
-    share = wp.dot(wp.vec3ui(wp.vec3i(at[0], at[1], system)), wp.vec3ui(0x3EC05657, 0x6E1EF25B, 0x6A09E667))  # of 2**32
+    share = wp.dot(wp.vec3ui(wp.vec3i(at[0], at[1], system)), SKIPS)  # it overflows where the table ends
     return (int(wp.uint64(share) * wp.uint64(buckets) >> wp.uint64(32)) + at[2]) & (buckets - 1)
 
 
@@ -104,37 +109,31 @@ def pair_vector(search: Search, positions: Any, i: int, j: int, shift: wp.vec3i)
 
 
 @wp.func
-def lowest_bit(mask: int) -> int:
-    return (wp.cast(float(mask & -mask), wp.int32) >> 23) - 127  # that bit alone is a power of two: read its exponent
-
-
-@wp.func
 def find_pairs(search: Search, positions: Any, place: int, image: wp.vec3i, start: int, count: int) -> int:
     """Test the atom at `place` against an image of the `count` atoms from `start` on. Returns a mask of its pairs."""
-    points = wp.array(ptr=search.points.ptr & ~wp.uint64(15), shape=(search.points.shape[0],), dtype=wp.vec4)
-    i, here = int(search.order[place]), wp.vec4(points[place])  # shown that they are aligned, CUDA needs one load
-    doubt, lists_itself = 3e-6 * (1.0 + wp.length(here[:3])), bool(search.loop)  # `doubt` bounds float32's rounding
+    address = (search.points.ptr & ~wp.uint64(15)) + wp.uint64(start) * wp.uint64(16)  # if CUDA sees that this is
+    candidates = wp.array(ptr=address, shape=(count,), dtype=wp.vec4)  # aligned, it reads a point in one load
+    i, here = int(search.order[place]), wp.vec4(search.points[place])
+    doubt = ROUNDING * (1.0 + wp.length(here[:3]))
+    lists_itself = bool(search.loop)
     if wp.dot(image, image) > 0:
         cell = wp.mat33(search.cells[search.cell_of[i]]) * (1.0 / float(search.cutoff))
         here[:3] -= wp.vec3(image) * cell  # move the atom the opposite way
-        doubt += 3e-6 * wp.length(wp.vec3(image)) * wp.sqrt(wp.ddot(cell, cell))
+        doubt += ROUNDING * wp.length(wp.vec3(image)) * wp.sqrt(wp.ddot(cell, cell))
         lists_itself = not search.half or wp.dot(image, wp.vec3i(10_000, 100, 1)) > 0  # one of two opposite images
     mask, sure = wp.int32(0), wp.int32(0)
     for bit in range(count):
-        square = wp.length_sq(points[start + bit] - here)
+        square = wp.length_sq(candidates[bit] - here)
         mask |= int(square < 1.0 + doubt) << bit
         sure |= int(square < 1.0 - doubt) << bit
+    for bit in range(count if search.half or mask != sure else 0):  # a full list seldom needs this second look
+        j = int(search.order[start + bit])
+        mask &= ~(int(search.half and j < i) << bit)
+        if (mask & ~sure) & (1 << bit) != 0:  # too close to call, so measure it as the result will
+            distance = wp.length(pair_vector(search, positions, i, j, image + search.wraps[i] - search.wraps[j]))
+            mask &= ~(int(distance >= type(distance)(search.cutoff)) << bit)
     if not lists_itself and start <= place < start + count:
         mask &= ~(1 << (place - start))
-    unsettled = mask if search.half else mask & ~sure  # in a full list, only the rare pair at the very cutoff
-    while unsettled != 0:
-        j, lowest = int(search.order[start + lowest_bit(unsettled)]), unsettled & -unsettled
-        if search.half and j < i:
-            mask -= lowest
-        elif lowest & sure == 0:
-            distance = wp.length(pair_vector(search, positions, i, j, image + search.wraps[i] - search.wraps[j]))
-            mask -= 0 if distance < type(distance)(search.cutoff) else lowest
-        unsettled -= lowest
     return mask
 
 
@@ -145,7 +144,7 @@ def visit_neighbors(search: Search, positions: Any, writing: bool, slots: wp.arr
     i, system = int(search.order[place]), int(search.points[place][3]) // 2
     bins, reach = wp.vec3i(search.bins[search.cell_of[i]]), search.reach[search.cell_of[i]]
     first, last = search.bin_of[i] - reach, search.bin_of[i] + reach
-    slot, masks = int(slots[i]), wp.int32(0)
+    slot, masks = int(slots[i]), wp.int32(0)  # how many of each came before
     for x in range(first[0], last[0] + 1):
         for y in range(first[1], last[1] + 1):
             z = first[2]
@@ -163,10 +162,11 @@ def visit_neighbors(search: Search, positions: Any, writing: bool, slots: wp.arr
                         search.masks[wp.min(masks, SAVED_MASKS), place] = mask  # the last row is never read
                     while mask != 0:
                         if writing:
+                            bit = (wp.cast(float(mask & -mask), wp.int32) >> 23) - 127  # the lowest bit's exponent
                             search.edge_index[0, slot] = wp.int64(i)
-                            search.edge_index[1, slot] = wp.int64(search.order[start + lowest_bit(mask)])
-                        if writing and wp.dot(image, image) > 0:  # the rest stay zero, which spares scattered stores
-                            search.shifts[slot] = image
+                            search.edge_index[1, slot] = wp.int64(search.order[start + bit])
+                            if wp.dot(image, image) > 0:  # the rest stay zero, which spares scattered stores
+                                search.shifts[slot] = image
                         slot += 1
                         mask &= mask - 1  # drop the lowest bit
                     masks += 1
@@ -189,43 +189,44 @@ for vec3s, floats in ((wp.array[wp.vec3], wp.array[wp.float32]), (wp.array[wp.ve
     wp.overload(bin_atom, {"positions": vec3s})  # declared now, since a later one would unload a CUDA graph's kernel
     wp.overload(visit_neighbors, {"positions": vec3s})
     wp.overload(measure_pairs, {"positions": vec3s, "vectors": vec3s, "distances": floats})
-warp_stream = functools.cache(wp.stream_from_torch)  # kept, because dropping one unregisters its stream from Warp
 
 
 def to_warp(tensor: Tensor) -> wp.array:
-    """An array of numbers, vectors or matrices, in the tensor's memory. An empty one may have any strides."""
-    scalar, shape = wp.dtype_from_torch(tensor.dtype), tensor.shape[1:]
-    element = scalar if not shape else wp.mat33d if len(shape) == 2 else wp.types.vector(shape[0], scalar)
-    return wp.from_torch(tensor if len(tensor) else tensor.new_empty(0, *shape), element, requires_grad=False)
+    """An array of numbers, vectors or matrices. Warp would refuse the strides that an empty tensor may have."""
+    tensor = tensor.contiguous() if len(tensor) else tensor.new_empty(tensor.shape)
+    scalar = wp.dtype_from_torch(tensor.dtype)
+    element = wp.types.vector(tensor.shape[1], scalar) if tensor.ndim == 2 else scalar
+    return wp.from_torch(tensor, wp.mat33d if tensor.ndim == 3 else element, requires_grad=False)
 
 
-def launch_on(kernel: wp.Kernel, threads: int, device: torch.device, *values: Any) -> None:
+def launch_on(kernel: wp.Kernel, threads: int, search: Search, first: Tensor, *others: Any) -> None:
     """On CUDA, use torch's stream, so that the kernel runs after the torch calls that make its inputs."""
-    inputs = [to_warp(value) if isinstance(value, Tensor) else value for value in values]
-    stream = warp_stream(torch.cuda.current_stream(device)) if device.type == "cuda" else None
-    with torch.cuda.device(device if stream else -1):  # or Warp would leave this GPU as the current one
-        wp.launch(kernel, threads, inputs, device=str(device), stream=stream, block_dim=64)
+    inputs = [to_warp(value) if isinstance(value, Tensor) else value for value in (search, first, *others)]
+    stream = warp_stream(torch.cuda.current_stream(first.device)) if first.is_cuda else None
+    with torch.cuda.device(first.device if stream else -1):  # or Warp would leave this GPU as the current one
+        wp.launch(kernel, threads, inputs, device=str(first.device), stream=stream, block_dim=64)
 
 
-def sort_atoms(search: Search, positions: Tensor, batch: Tensor, pbc: Tensor, cell_of: Tensor) -> Tensor:
+def sort_atoms(search: Search, positions: Tensor, batch: Tensor, pbc: Tensor) -> Tensor:
     """Fill the tables of `search`. Returns the number of atoms in each atom's bucket."""
-    atoms, buckets = len(positions), torch.empty_like(batch)
-    points, starts = batch.new_empty(atoms, 4).float(), batch.new_empty(2 ** (4 * atoms + 256).bit_length() + 1)
-    search.cell_of, search.points, search.starts = map(to_warp, (cell_of, points, starts))
-    search.wraps, search.bin_of = map(to_warp, batch.new_empty(2, atoms, 3))
-    launch_on(bin_atom, atoms, positions.device, search, positions, batch, pbc, buckets)
+    points, buckets = batch.new_empty(len(batch), 4, dtype=torch.float32), torch.empty_like(batch)
+    starts = batch.new_empty(2 ** (4 * len(batch) + 256).bit_length() + 1)  # so many that few bins share a bucket
+    search.points, search.starts = to_warp(points), to_warp(starts)
+    search.wraps, search.bin_of = map(to_warp, batch.new_empty(2, len(batch), 3))
+    launch_on(bin_atom, len(batch), search, positions, batch, pbc, buckets)
     sizes = torch.zeros_like(starts).index_add_(0, buckets, torch.ones_like(buckets))
     torch.cumsum(sizes, 0, out=starts).sub_(sizes)
     order = buckets.argsort(stable=True).int()
     points.copy_(points.index_select(0, order))
-    search.order, search.masks = to_warp(order), wp.from_torch(batch.new_empty(SAVED_MASKS + 1, atoms))
+    search.order = to_warp(order)
+    search.masks = wp.from_torch(batch.new_empty(SAVED_MASKS + 1, len(batch)))
     return sizes.index_select(0, buckets)
 
 
-@torch.library.custom_op(OP_NAME, mutates_args=())
+@torch.library.custom_op(f"{OP_NAMESPACE}::neighbor_list", mutates_args=())
 def search_op(
-    positions: Tensor, cells: Tensor, cell_of: Tensor, pbc: Tensor, batch: Tensor,
-    cutoff: float, half: bool, loop: bool, pad_index: int | None, max_pairs: int | None,
+    positions: Tensor, cells: Tensor, cell_of: Tensor, max_pairs: int | None, pbc: Tensor, batch: Tensor,
+    cutoff: float, half: bool, loop: bool, pad_index: int | None,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:  # fmt: skip
     def require(condition: Tensor, message: str) -> None:
         if max_pairs and condition.is_cuda:
@@ -233,56 +234,62 @@ def search_op(
         elif not condition.all():
             raise ValueError(message)
 
-    if (max_pairs is not None and not 0 < max_pairs <= 10**9) or (pad_index or 0) < 0:
-        raise ValueError(f"max_pairs must be from 1 to 1e9, and pad_index at least 0, got {max_pairs} and {pad_index}")
-    cells, pbc = cells.where(pbc[..., None], 0).double().contiguous(), pbc.expand(len(cells), 3).int().contiguous()
-    positions, device, most_tests = positions.contiguous(), positions.device, 64 * max(MAX_PAIRS, max_pairs or 0)
+    room = MAX_PAIRS if max_pairs is None else max_pairs
+    if not 0 < room <= MAX_SLOTS or (pad_index or 0) < 0:
+        raise ValueError(f"max_pairs must be 1 to {MAX_SLOTS:,} and pad_index at least 0, got {max_pairs}, {pad_index}")
+    require(pbc == pbc.bool(), "pbc must hold only bools, or 0 and 1")
+    pbc = pbc.expand(len(cells), 3).int()
+    cells = cells.where(pbc[..., None] == 1, 0).double()
     near = torch.cat([positions.abs(), cells.abs().sum(1)]) <= MAX_CUTOFFS * cutoff
     require(near, f"positions and cell must be finite, and within {MAX_CUTOFFS:,} cutoffs of the origin")
-    named = (batch >= 0) & (batch < MAX_SYSTEMS) & (cell_of < len(cells))
+    named = (batch >= 0) & (batch.long() < MAX_SYSTEMS) & (cell_of < len(cells))
     require(named, f"batch must name systems from 0 to {MAX_SYSTEMS - 1:,}, and cell must hold each one's cell")
 
     wp.init()
-    search, inverses, bins, reach = Search(), torch.empty_like(cells), torch.zeros_like(pbc), torch.zeros_like(pbc)
+    bins, reach = cells.new_zeros(2, len(cells), 3, dtype=torch.int32)
+    search = Search()
     search.cutoff, search.half, search.loop = cutoff, half, loop
-    search.cells, search.inverses, search.bins, search.reach = map(to_warp, (cells, inverses, bins, reach))
-    launch_on(cut_cells, len(cells), device, search, pbc)
+    search.cells, search.inverses = to_warp(cells), to_warp(cells.new_empty(cells.shape))
+    search.bins, search.reach, search.cell_of = map(to_warp, (bins, reach, cell_of))
+    launch_on(cut_cells, len(cells), search, pbc)
     require(reach > 0, "each periodic axis needs a cell that is at least a tenth of the cutoff thick")
-    tests = sort_atoms(search, positions, batch.int(), pbc, cell_of) * (2 * reach + 1).prod(1)[cell_of]
-    require(tests.sum() <= most_tests, f"cutoff={cutoff} gives over {most_tests:,} candidates. Check its unit.")
+    candidates = sort_atoms(search, positions, batch.int(), pbc) * (2 * reach + 1).prod(1)[cell_of]
+    require(candidates.sum() <= 64 * max(MAX_PAIRS, room), "too many candidates. Check the cutoff's unit.")
 
-    launch_on(visit_neighbors, len(positions), device, search, positions, False, counts := torch.zeros_like(cell_of))
-    num_pairs, room = counts.sum(), max_pairs or MAX_PAIRS
+    counts = torch.zeros_like(cell_of)
+    launch_on(visit_neighbors, len(positions), search, positions, False, counts)
+    num_pairs = counts.sum()
     require(num_pairs <= room, f"the pairs do not fit in {room:,} slots. Check the cutoff's unit, or raise max_pairs.")
-    edge_index, shifts, vectors, distances, _ = empty_result(positions, max_pairs or int(num_pairs))
+    edge_index, shifts, vectors, distances, _ = empty_result(positions, cells, cell_of, max_pairs or int(num_pairs))
     if max_pairs:
         edge_index.fill_(-1 if pad_index is None else pad_index)
         vectors.zero_()[:, 0].fill_(0 if pad_index is None else cutoff)
         distances.fill_(cutoff)
     search.edge_index, search.shifts = wp.from_torch(edge_index), to_warp(shifts.zero_())
-    launch_on(visit_neighbors, len(positions), device, search, positions, True, counts.cumsum(0) - counts)
-    launch_on(measure_pairs, len(distances), device, search, positions, num_pairs[None], vectors, distances)
+    launch_on(visit_neighbors, len(positions), search, positions, True, counts.cumsum(0) - counts)
+    launch_on(measure_pairs, len(distances), search, positions, num_pairs[None], vectors, distances)
     return edge_index, shifts, vectors, distances, num_pairs
 
 
 @search_op.register_fake
-def empty_result(positions: Tensor, *others: Any) -> tuple[Tensor, ...]:
-    slots = torch.library.get_ctx().new_dynamic_size() if others[-1] is None else others[-1]  # the last is their number
+def empty_result(positions: Tensor, cells: Tensor, cell_of: Tensor, max_pairs: int | None, *others: Any) -> Any:
+    slots = torch.library.get_ctx().new_dynamic_size() if max_pairs is None else max_pairs
     new = positions.new_empty
     return new(2, slots, dtype=torch.int64), new(slots, 3, dtype=torch.int32), new(slots, 3), new(slots), new(()).long()
 
 
-def pair_gradients(ctx: Any, *grads: Any) -> tuple[Tensor | None, ...]:
+def pair_gradients(ctx: Any, _edges: Any, _shifts: Any, by_vector: Tensor, by_distance: Tensor, _count: Any) -> Any:
     """Plain torch, so that autograd can differentiate it again. Padding and a distance of zero pull with zero."""
     cells, cell_of, edge_index, shifts, vectors, distances, num_pairs = ctx.saved_tensors
-    atoms, slots = cell_of.shape[0], torch.arange(distances.shape[0], device=distances.device)
-    pull = grads[2].T + vectors.T * (grads[3] / distances.where(distances != 0, torch.inf))
+    slots = torch.arange(distances.shape[0], device=distances.device)
+    pull = by_vector.T + vectors.T * (by_distance / distances.where(distances != 0, torch.inf))
     pull = pull.where(slots < num_pairs, 0)
-    i, j = edge_index.where(slots < num_pairs, slots % (atoms + 1))  # a GPU would queue padding that names one atom
-    by_position = pull.new_zeros(3, atoms + 1).index_add(1, j, pull).index_add(1, i, -pull)[:, :-1].T
+    zeros = pull.new_zeros(3, cell_of.shape[0] + 1)  # for each atom, and a spare one in case there are none
+    i, j = edge_index.where(slots < num_pairs, slots % zeros.shape[1])  # a GPU would queue padding that names one atom
+    by_position = zeros.index_add(1, j, pull).index_add(1, i, -pull)[:, :-1].T
     if not ctx.needs_input_grad[1]:
         return by_position, *[None] * 9
-    by_atom = torch.cat([pull.new_zeros(3, atoms + 1).index_add(1, i, pull * row) for row in shifts.T]).T[:-1].double()
+    by_atom = torch.cat([zeros.index_add(1, i, pull * row) for row in shifts.T]).T[:-1].double()
     return by_position, by_atom.new_zeros(cells.shape[0], 9).index_add(0, cell_of, by_atom).view(-1, 3, 3), *[None] * 8
 
 
@@ -295,16 +302,15 @@ def neighbor_list(
     positions: Tensor, cutoff: float, *, cell: Tensor | None = None, pbc: Any = None, batch: Tensor | None = None,
     half: bool = False, max_pairs: int | None = None, loop: bool = False, pad_index: int | None = None,
 ) -> NeighborListResult:  # fmt: skip
-    """Every pair of atoms at a distance `< cutoff`. `cell` has the lattice vectors in rows, and `batch` names each
-    atom's system, in any order. `half` keeps `i <= j`, and `loop` adds each atom's pair with itself.
-    With `max_pairs`, unused slots have the distance `cutoff`, and index -1 with a zero vector, or `pad_index` with the
-    vector `(cutoff, 0, 0)`. Pairs that do not fit are an error. CUDA then does not make the host wait, unless it must
-    copy a list or a CPU tensor as `pbc`, and it reports an overflow or a bad value by an assertion on the device."""
+    """Every pair at a distance `< cutoff`. `cell` has the lattice vectors in rows, and `batch` names each atom's
+    system. `half` keeps `i <= j`, and `loop` pairs each atom with itself. The unused ones of `max_pairs` slots have the
+    distance `cutoff`, and index -1 with a zero vector, or `pad_index` with `(cutoff, 0, 0)`. CUDA then makes the host
+    wait only to copy a `pbc`, and reports a bad value, or pairs that do not fit, by an assertion on the device."""
     if getattr(positions, "dtype", None) not in (torch.float32, torch.float64) or positions.shape[1:] != (3,):
         raise TypeError("positions must be a float32 or float64 tensor of shape (N, 3)")
     if not (isinstance(cutoff, (int, float)) and 1e-15 <= cutoff <= 1e15):
         raise ValueError(f"cutoff must be a Python number from 1e-15 to 1e15, got {cutoff!r}")
-    pbc = cell is not None if pbc is None else pbc
+    pbc = (cell is not None) if pbc is None else pbc
     pbc = positions.new_full((), int(pbc)) if isinstance(pbc, int) else torch.as_tensor(pbc, device=positions.device)
     cell = positions.new_zeros(3, 3) if cell is None else cell
     if getattr(cell, "dtype", None) != positions.dtype or cell.ndim > 3 or cell.shape[-2:] != (3, 3):
@@ -315,8 +321,10 @@ def neighbor_list(
     batch = positions.new_zeros(positions.shape[0]).long() if batch is None and cells.shape[0] == 1 else batch
     if not isinstance(batch, Tensor) or batch.is_floating_point() or batch.shape != positions.shape[:1]:
         raise TypeError("batch must be an integer tensor of shape (N,), and several cells need one")
+    if not positions.device == cell.device == batch.device:
+        raise ValueError(f"cell and batch must be on {positions.device}, like the positions")
     if torch.autograd.forward_ad.unpack_dual(positions).primal is not positions:  # in forward mode, at any depth
         raise NotImplementedError("this neighbor list has no forward mode")  # a custom op would drop the tangents
     cell_of = batch.long() if cell.ndim == 3 or pbc.ndim == 2 else torch.zeros_like(batch, dtype=torch.int64)
-    result = search_op(positions, cells, cell_of, pbc.bool(), batch.long(), cutoff, half, loop, pad_index, max_pairs)
-    return NeighborListResult(*result)
+    op = getattr(torch.ops, OP_NAMESPACE).neighbor_list  # by name, since running this file again replaces the op
+    return NeighborListResult(*op(positions, cells, cell_of, max_pairs, pbc, batch, cutoff, half, loop, pad_index))

@@ -98,6 +98,13 @@ def test_an_atom_with_more_candidates_than_its_saved_masks_hold(device):
     check_neighbors(neighbor_list(positions, 0.5).edge_index, positions, 0.5)
 
 
+def test_no_two_bins_around_an_atom_share_a_bucket():
+    """They are up to two steps apart along x and y, and six along z. The smallest table has 512 buckets."""
+    steps = torch.cartesian_prod(*[torch.arange(-2, 3)] * 2)
+    shares = (steps[steps.any(1)] * torch.tensor([int(short.SKIPS[axis]) for axis in (0, 1)])).sum(1) / 2**32
+    assert ((shares - shares.round()).abs() * 512 > 6 + 1).all()
+
+
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("side, offset", [(4, 0), (5, -1000), (8192, -2), (8192, 8190)])
 def test_a_grid_whose_distances_equal_the_cutoff(device, dtype, side, offset):
@@ -236,23 +243,20 @@ def test_strided_and_narrow_inputs(device):
 def test_a_batch_of_no_systems(device):
     positions, cells = torch.zeros(3, 0, device=device).T, torch.zeros(0, 3, 3, device=device, requires_grad=True)
     result = neighbor_list(positions, 1, cell=cells, batch=positions[:, 0].long())
-    assert result.edge_index.shape == (2, 0) and torch.autograd.grad(result.distances.sum(), cells)[0].shape == (
-        0,
-        3,
-        3,
-    )
+    assert result.edge_index.shape == (2, 0)
+    assert torch.autograd.grad(result.distances.sum(), cells)[0].shape == (0, 3, 3)
 
 
 def test_copies_live_beside_each_other_and_the_package():
     copies = [runpy.run_path(short.__file__, run_name=name) for name in ("pasted", "my.copy-2", "pasted")]
-    assert len({short.OP_NAME, *(copy["OP_NAME"] for copy in copies)}) == 3
+    assert len({short.OP_NAMESPACE, *(copy["OP_NAMESPACE"] for copy in copies)}) == 3
     for search in (*(copy["neighbor_list"] for copy in copies), neighbor_list, gpulab.neighbor_list):
         positions = torch.eye(3)[:2].requires_grad_()
         search(positions, 2).distances.square().sum().backward()
         torch.testing.assert_close(positions.grad, torch.tensor([[4.0, -4, 0], [-4, 4, 0]]))
 
 
-@pytest.mark.parametrize("name, most_instructions", [("DHFR", 750), ("silicon", 820)])
+@pytest.mark.parametrize("name, most_instructions", [("DHFR", 700), ("silicon", 800)])
 def test_counted_work(cuda_compiler, name, most_instructions):
     if name == "DHFR":
         positions, cell = read_structure(real_data("molecules/dhfr.pdb")).positions, 62.23 * torch.eye(3)
@@ -289,12 +293,17 @@ P, C, B = rand(4, 3), torch.eye(3), torch.tensor([0, 0, 1, 1])
         ({"positions": P[:, :2]}, r"shape \(N, 3\)"),
         ({"positions": P + 10_000}, "10,000 cutoffs"),
         ({"positions": P * math.nan}, "must be finite"),
-        ({"positions": rand(100_000, 3), "cutoff": 2}, "candidates. Check its unit"),
+        ({"positions": rand(100_000, 3), "cutoff": 2}, "candidates. Check the cutoff's unit"),
         ({"positions": rand(5480, 3), "cutoff": 6}, "do not fit in 30,000,000 slots"),
         ({"cutoff": -1}, "cutoff must be"),
         ({"cutoff": None}, "cutoff must be"),
         ({"cutoff": torch.tensor(1.0)}, "cutoff must be"),
         ({"cell": C, "pbc": [True, False]}, "pbc must be"),
+        ({"cell": C, "pbc": [20.0, 20.0, 20.0]}, "pbc must hold only"),
+        ({"cell": C, "pbc": [1, math.nan, 0]}, "pbc must hold only"),
+        ({"cell": C, "pbc": -1}, "pbc must hold only"),
+        ({"cell": C.to("meta"), "max_pairs": 99}, "must be on cpu"),
+        ({"batch": B.to("meta"), "max_pairs": 99}, "must be on cpu"),
         ({"cell": C[0]}, "cell must be a torch.float32"),
         ({"cell": C.double()}, "cell must be a torch.float32"),
         ({"cell": 0 * C}, "thick"),
@@ -311,6 +320,7 @@ P, C, B = rand(4, 3), torch.eye(3), torch.tensor([0, 0, 1, 1])
         ({"batch": B * 10**6}, "999,999"),
         ({"cutoff": 2, "max_pairs": 11}, "pairs do not fit in 11 slots"),
         ({"max_pairs": 0}, "max_pairs must be"),
+        ({"max_pairs": 2**28}, "max_pairs must be 1 to 250,000,000"),  # a row's stride would overflow
         ({"max_pairs": 99, "pad_index": -1}, "pad_index at least 0"),
     ],
 )
