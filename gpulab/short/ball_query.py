@@ -285,7 +285,8 @@ def empty_balls(points: Any, queries: Any, radius: float, max_points: int, batch
 
 def check_cloud(name: str, given: Any, batch: Any, lengths: Any) -> None:
     if not isinstance(given, torch.Tensor) or given.dtype not in (torch.float32, torch.float64):
-        raise TypeError(f"{name} must be a float32 or float64 tensor, got {getattr(given, 'dtype', type(given))}")
+        got = given.dtype if isinstance(given, torch.Tensor) else type(given)
+        raise TypeError(f"{name} must be a float32 or float64 tensor, got {got}")
     if given.ndim not in (2, 3) or given.shape[-1] not in (2, 3) or given.numel() > ROW_LIMIT * given.shape[-1]:
         raise ValueError(f"{name} must be (N, D) or (B, N, D), D 2 or 3, in up to 2**30 rows, got {tuple(given.shape)}")
     for kind, value, ndim in (("batch", batch, 2), ("lengths", lengths, 3)):

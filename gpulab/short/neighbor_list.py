@@ -252,7 +252,7 @@ def search_op(
     search.cells, search.inverses = to_warp(cells), to_warp(cells.new_empty(cells.shape))
     search.bins, search.reach, search.cell_of = map(to_warp, (bins, reach, cell_of))
     launch_on(cut_cells, len(cells), search, pbc)
-    require(reach > 0, "each periodic axis needs a cell that is at least a tenth of the cutoff thick")
+    require(reach > 0, "a periodic axis needs a cell at least a tenth of the cutoff thick. Check pbc and the units.")
     candidates = sort_atoms(search, positions, batch.int(), pbc) * (2 * reach + 1).prod(1)[cell_of]
     require(candidates.sum() <= 64 * max(MAX_PAIRS, room), "too many candidates. Check the cutoff's unit.")
 
@@ -302,12 +302,12 @@ def neighbor_list(
     positions: Tensor, cutoff: float, *, cell: Tensor | None = None, pbc: Any = None, batch: Tensor | None = None,
     half: bool = False, max_pairs: int | None = None, loop: bool = False, pad_index: int | None = None,
 ) -> NeighborListResult:  # fmt: skip
-    """Every pair at a distance `< cutoff`. `cell` has the lattice vectors in rows, and `batch` names each atom's
-    system. `half` keeps `i <= j`, and `loop` pairs each atom with itself. The unused ones of `max_pairs` slots have the
-    distance `cutoff`, and index -1 with a zero vector, or `pad_index` with `(cutoff, 0, 0)`. CUDA then makes the host
-    wait only to copy a `pbc`, and reports a bad value, or pairs that do not fit, by an assertion on the device."""
+    """Every pair at a distance `< cutoff`. `cell` has lattice vectors in rows, `pbc` its periodic axes (all unless set)
+    and `batch` each atom's system. `half` keeps `i <= j`, and `loop` adds `(i, i)`. The spare ones of `max_pairs` slots
+    have distance `cutoff`, and index -1 with a zero vector, or `pad_index` with `(cutoff, 0, 0)`. CUDA then waits only
+    to copy a `pbc`, and reports a bad value, or pairs that do not fit, by an assertion on the device."""
     if getattr(positions, "dtype", None) not in (torch.float32, torch.float64) or positions.shape[1:] != (3,):
-        raise TypeError("positions must be a float32 or float64 tensor of shape (N, 3)")
+        raise TypeError(f"positions must be a float32 or float64 torch.Tensor of shape (N, 3), got {positions!r:.80}")
     if not (isinstance(cutoff, (int, float)) and 1e-15 <= cutoff <= 1e15):
         raise ValueError(f"cutoff must be a Python number from 1e-15 to 1e15, got {cutoff!r}")
     pbc = (cell is not None) if pbc is None else pbc
