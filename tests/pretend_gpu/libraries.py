@@ -62,11 +62,29 @@ def check_launch(kernel, inputs, device, stream):
         raise RuntimeError(f"{kernel.key} is launched on a stream that a dropped wrapper has unregistered")
 
 
+class Recorded:
+    """A launch that was recorded for the GPU. Each replay is checked as a launch of its own."""
+
+    def __init__(self, launch):
+        self.whole_launch = launch
+
+    def set_dim(self, dim):
+        self.dim = dim
+
+    def set_params(self, inputs):
+        self.inputs = inputs
+
+    def launch(self, stream=None):
+        self.whole_launch(dim=self.dim, inputs=self.inputs, stream=stream)
+
+
 def checked(real):
     def launch(kernel, dim=None, inputs=(), *args, device=None, stream=None, **options):
         if device is None or not isinstance(device, str):  # a peer, which sees the CPU
             return real(kernel, dim=dim, inputs=inputs, device=device, **options)
         check_launch(kernel, inputs, device, stream)
+        if device != "cpu" and options.pop("record_cmd", False):
+            return Recorded(functools.partial(launch, kernel, device=device, **options))
         inputs = [torch._C.TensorBase.numpy(value) if torch.is_tensor(value) else value for value in inputs]
         run = functools.partial(real, kernel, *args, dim=dim, inputs=inputs, device=device, **options)
         if device != "cpu":

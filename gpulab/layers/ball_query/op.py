@@ -80,8 +80,9 @@ def search_balls(
     indices, counts, truncated = empty_results(len(centers), max_points, device)
     if point_count == 0 or len(centers) == 0:
         return indices.fill_(-1), counts.zero_(), truncated.zero_()
-    out = Struct(Found(), counts=counts, truncated=truncated)  # which starts Warp, as `from_torch` needs
-    out.indices = wp.from_torch(indices)  # two axes, where `Struct` would make rows of vectors
+    out = Struct(Found(), counts=counts, truncated=truncated)
+    # It has two axes, where `Struct` would make rows of vectors. `wp.from_torch` would let the launch keep the tensor.
+    out.indices = wp.array(ptr=indices.data_ptr(), dtype=wp.int64, shape=indices.shape, device=str(device))
     run = functools.partial(launch, threads=len(centers), device=device, searching=True, out=out)
     if select == "nearest":
         tree = structures.tree_for(max_points)

@@ -21,7 +21,7 @@ from gpulab.layers.search.structs import Struct
 from gpulab.layers.search.tally import LONG_ROW, budget_of, charge
 
 LEAST_ROWS, USUAL_ROWS, MOST_ROWS = 8, 44, 128  # saved for each atom. One that needs more is searched twice.
-CHEAP_ROWS = 2**20  # for all atoms together
+CHEAP_ROWS = 2**17  # for all atoms together
 SAMPLE_ABOVE, SAMPLE = 2**17, 1024  # atoms
 ROW_BYTES = 8
 

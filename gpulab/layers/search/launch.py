@@ -3,6 +3,7 @@
 import functools
 import inspect
 import re
+import threading
 from collections.abc import Sequence
 
 import torch
@@ -16,6 +17,7 @@ from gpulab.layers.torch_internals import profiler_range
 
 # Each copy of this code (the package, a pasted file) registers its torch ops under its own name.
 OP_NAMESPACE = "gpulab" if __name__.startswith("gpulab.") else "gpulab_" + re.sub(r"\W", "_", __name__, flags=re.ASCII)
+recorded = threading.local()  # a recorded launch holds its arguments, so each Python thread has its own
 
 
 @functools.cache
@@ -41,6 +43,20 @@ def launch_on(
     with torch.cuda.device(device):  # Warp would leave the kernel's GPU as the current one
         stream = warp_stream(torch.cuda.current_stream())
         return wp.launch(kernel, threads, inputs, device=str(device), stream=stream, **options)
+
+
+def launch_again(device: torch.device, kernel: wp.Kernel, threads: int, inputs: list[object], block_dim: int) -> None:
+    """`launch_on`, but recorded once and then only given new arguments. That saves a tenth of a small search's time."""
+    commands, key = vars(recorded), (kernel, device, block_dim)
+    if key not in commands:
+        commands[key] = launch_on(device, kernel, threads, inputs, block_dim=block_dim, record_cmd=True)
+    command = commands[key]
+    command.set_dim(threads)
+    command.set_params(inputs)
+    if not is_gpu(device):
+        return command.launch()
+    with torch.cuda.device(device):
+        command.launch(warp_stream(torch.cuda.current_stream()))
 
 
 def launch(
@@ -70,9 +86,9 @@ def launch(
             arguments[name] = tensor = value.contiguous()  # a copy must outlive the launch
             value = array_of(tensor)
         inputs.append(value)
-    run = functools.partial(launch_on, device, kernel, threads, inputs, block_dim=block_dim)
     with profiler_range(f"warp::{kernel.__name__}"):
         if on_cpu_path and threads >= 2 * least_slice:
-            run_in_slices(lambda: run(record_cmd=True), threads, least_slice)
+            record = functools.partial(launch_on, device, kernel, threads, inputs, block_dim=1, record_cmd=True)
+            run_in_slices(record, threads, least_slice)
         else:
-            run()
+            launch_again(device, kernel, threads, inputs, block_dim)

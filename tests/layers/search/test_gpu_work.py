@@ -1,6 +1,7 @@
 """What the searches ask of a GPU, counted in lockstep: instructions, sectors, launches, sorts and host waits."""
 
 import collections
+import threading
 from functools import partial
 from unittest import mock
 
@@ -185,6 +186,7 @@ def test_padded_slots_spread_their_gradients_over_the_rows():
 
 def test_no_block_is_so_small_that_it_idles_half_of_a_t4(monkeypatch):
     """One of its processors holds 16 blocks, and 1,024 threads."""
+    monkeypatch.setattr("gpulab.layers.search.launch.recorded", threading.local())
     monkeypatch.setattr(wp, "launch", launch := mock.Mock(wraps=wp.launch))
     with wb.lockstep(check=False):
         for search in (ball_query, short_ball_query):

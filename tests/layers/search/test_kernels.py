@@ -7,6 +7,7 @@ import random
 import subprocess
 import sys
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -67,16 +68,16 @@ def every_search():
 def test_results_do_not_depend_on_the_order_of_threads(monkeypatch):
     monkeypatch.setattr("gpulab.layers.neighbor_list.count.SAMPLE_ABOVE", 750)
     monkeypatch.setattr("gpulab.layers.neighbor_list.count.SAMPLE", 64)
-    expected, whole_launch, launched = every_search(), wp.launch, set()
+    expected, launched = every_search(), set()
 
-    def one_by_one_shuffled(kernel, threads, inputs, **options):
+    def one_by_one_shuffled(device, kernel, threads, inputs, block_dim):
         launched.add(kernel)
-        command = whole_launch(kernel, 1, inputs, record_cmd=True, **options)
+        command = wp.launch(kernel, 1, inputs, device="cpu", record_cmd=True)
         for first in random.Random(0).sample(range(threads), threads):
             command.set_param_by_name("first", first)
             command.launch()
 
-    monkeypatch.setattr(wp, "launch", one_by_one_shuffled)
+    monkeypatch.setattr("gpulab.layers.search.launch.launch_again", one_by_one_shuffled)
     assert_same(every_search(), expected)
     assert launched == set(warp_kernels(torch.float32, CPU_PATH))
 
@@ -91,6 +92,12 @@ def test_calls_leave_no_objects_or_threads_behind():
 
     before, after = census(), census()
     assert after[0] - before[0] < 25 and after[1] <= before[1]
+
+
+def test_a_recorded_launch_keeps_no_tensor_alive():
+    results = [weakref.ref(tensor.untyped_storage()) for tensor in every_search()]
+    gc.collect()
+    assert [result() for result in results] == [None] * len(results)
 
 
 def test_callers_and_helpers_that_switch_all_the_time(restore_threads):
