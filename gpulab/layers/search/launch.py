@@ -5,6 +5,7 @@ import inspect
 import re
 import threading
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 import warp as wp
@@ -47,7 +48,8 @@ def launch_on(
 
 def launch_again(device: torch.device, kernel: wp.Kernel, threads: int, inputs: list[object], block_dim: int) -> None:
     """`launch_on`, but recorded once and then only given new arguments. That saves a tenth of a small search's time."""
-    commands, key = vars(recorded), (kernel, device, block_dim)
+    commands: dict[Any, wp.Launch] = vars(recorded)
+    key = kernel, device, block_dim
     if key not in commands:
         commands[key] = launch_on(device, kernel, threads, inputs, block_dim=block_dim, record_cmd=True)
     command = commands[key]
