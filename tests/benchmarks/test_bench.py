@@ -75,11 +75,11 @@ def test_counted_work_is_printed_and_saved_beside_the_peers(cuda_compiler, tmp_p
     assert main(["bench", "all", "--only", "counted", "--output", str(tmp_path / "out.json")]) == 0
     results, printed = load_results(tmp_path / "out.json"), capsys.readouterr().out
     ours = [work for work in results.counted if work.name == "gpulab"]
-    assert len(ours) == 7 and all(work.status == "ok" for work in ours) and not results.benchmarks
+    assert len(ours) == 11 and all(work.status == "ok" for work in ours) and not results.benchmarks
     assert "Counted GPU work" in printed and "not available: it is not installed" in printed
-    protein = ours[4]
+    (protein,) = (work for work in ours if work.size == 2489)
     assert f"{protein.counts['instructions'] / protein.size:,.0f}" in printed
-    assert protein.size == 2489 and protein.counts["store_sectors"] > 80_000 * 44 / 32  # at least its pairs' bytes
+    assert protein.counts["store_sectors"] > 80_000 * 44 / 32  # at least its pairs' bytes
 
 
 @needs_kernels

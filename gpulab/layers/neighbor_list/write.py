@@ -28,6 +28,7 @@ def write_kernels(dtype: torch.dtype, as_records: bool) -> SimpleNamespace:
     Atoms: Any = atoms_struct(dtype)
     Search: Any = build_kernels(dtype).Search
     Pairs: Any = output_kernels(dtype).Pairs
+    Walk = walk_for(dtype).Walk
     start_walk, save_hits, pair_vector = walk_for(dtype).start_walk, walk_for(dtype).save_hits, pair_vector_for(dtype)
 
     @wp.func
@@ -64,12 +65,13 @@ def write_kernels(dtype: torch.dtype, as_records: bool) -> SimpleNamespace:
         pair, end = pairs_of(search.atoms.tally, i)
         if pair == end or (out.padded and rows_used(search.atoms.tally, out) < 0):
             return
-        if int(load(search.saved, i * search.saved_rows)) == HEADING:
-            list_saved(search, i, (i + 1) * search.saved_rows, out, pair, end)
-            return
-        walk = start_walk(search, i, wraps_of(search, i))  # its rows were overwritten, so search again
+        overwritten = int(load(search.saved, i * search.saved_rows)) != HEADING
+        walk, end_row = Walk(), (i + 1) * search.saved_rows
+        if overwritten:  # so search again, a round at a time
+            walk = start_walk(search, i, wraps_of(search, i))
         while pair < end:
-            _hits, end_row = save_hits(search, walk, i)
+            if overwritten:
+                _hits, end_row = save_hits(search, walk, i)
             pair = list_saved(search, i, end_row, out, pair, end)
 
     @wp.kernel(module="unique", module_options=KERNEL_OPTIONS)

@@ -20,10 +20,17 @@ from gpulab.layers.ball_query.tree import CURVE_BITS, build_tree, curve_order, h
 from gpulab.layers.search.compiling import KERNEL_OPTIONS
 from gpulab.layers.search.cpu_threads import run_in_slices
 from gpulab.layers.search.devices import CPU_PATH
-from gpulab.layers.search.launch import launch
+from gpulab.layers.search.launch import launch, recorded
 from gpulab.layers.search.structs import array_at
 from gpulab.workbook import check_ball_query, run_kernel
 from tests.helpers import ROOT, assert_same, rand, run_python
+
+# The first has only a thread for each cell. The second holds the whole search, for the atoms that need another.
+MORE_REGISTERS = {
+    ("reduce_cells", "float32"): 152,
+    ("list_neighbors", "float32"): 136,
+    ("list_neighbors", "float64"): 184,
+}
 
 
 def test_every_kernel_compiles_for_cuda_without_spills():
@@ -31,7 +38,9 @@ def test_every_kernel_compiles_for_cuda_without_spills():
     code = "import json; from gpulab.benchmarks.resources import compile_all; print(json.dumps(compile_all()))"
     found = json.loads(run_python(code, TRITON_INTERPRET=None))
     assert len({kernel for kernel, *_ in found}) == 25 and {row[2] for row in found} == {75, 80, 90}
-    assert [row for row in found if row[4] or row[3] > (168 if row[1] == "float64" else 128)] == []
+    for kernel, dtype, _, registers, spilled in found:
+        most = MORE_REGISTERS.get((kernel, dtype), 168 if dtype == "float64" else 128)
+        assert registers <= most and not spilled, (kernel, dtype, registers, spilled)
 
 
 @wp.kernel
@@ -86,7 +95,8 @@ def test_calls_leave_no_objects_or_threads_behind():
     def census():
         for _ in range(50):
             every_search()
-        array_at.cache_clear()  # which has a limit of its own
+        array_at.cache_clear()  # these two have limits of their own
+        vars(recorded).clear()
         gc.collect()
         return len(gc.get_objects()), threading.active_count()
 
