@@ -28,11 +28,12 @@ def shortening_steps(cell: wp.mat33d, periodic: wp.vec3d) -> wp.mat33d:
         for axis in range(3):
             b, c = (axis + 1) % 3, (axis + 2) % 3
             for choice in range(4):
-                mix = wp.where(choice == 3, wp.float64(-1.0), wp.float64(1.0))
-                other = basis[b + choice * (c - b)] if choice < 2 else basis[b] + mix * basis[c]
+                alone = wp.where(choice == 0, b, c)  # the choices are b, c, b + c and b - c
+                sign = wp.where(choice == 3, wp.float64(-1.0), wp.float64(1.0))
+                other = basis[alone] if choice < 2 else basis[b] + sign * basis[c]
                 overlap, square = wp.dot(basis[axis], other), wp.length_sq(other)
                 if wp.abs(overlap) > wp.float64(0.501) * square and wp.isfinite(overlap / square):
-                    step = steps[b + choice * (c - b)] if choice < 2 else steps[b] + mix * steps[c]
+                    step = steps[alone] if choice < 2 else steps[b] + sign * steps[c]
                     steps[axis] = steps[axis] - wp.round(overlap / square) * step
                     basis[axis] = steps[axis] * cell
                     changed = True

@@ -16,6 +16,7 @@ from gpulab.layers.neighbor_list.parse import MAX_ATOMS, Call, parse_size
 from gpulab.layers.neighbor_list.write import write_counted
 from gpulab.layers.search.checks import check_count, check_values
 from gpulab.layers.search.launch import OP_NAMESPACE
+from gpulab.layers.search.memory import fits, too_large
 from gpulab.layers.search.structs import Struct
 from gpulab.layers.search.tally import mean_count, too_many_pairs
 from gpulab.layers.torch_internals import is_transformed
@@ -40,6 +41,9 @@ def neighbor_list_op(
 
 
 def find_pairs(call: Call) -> Outputs:
+    device = call.positions.device
+    if call.max_pairs is not None and not fits(size := call.max_pairs * pair_bytes(call.positions), device):
+        raise too_large(f"max_pairs={call.max_pairs:,}", size, device)
     if has_few_atoms(call) and (outputs := search_few(call)):
         return outputs
     check_count("the number of atoms", len(call.positions), 0, MAX_ATOMS)

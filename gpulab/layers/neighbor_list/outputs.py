@@ -10,7 +10,6 @@ from gpulab.layers.neighbor_list.parse import Call
 from gpulab.layers.search.compiling import KERNEL_OPTIONS, per_precision
 from gpulab.layers.search.devices import path_for
 from gpulab.layers.search.launch import launch
-from gpulab.layers.search.memory import fits, too_large
 from gpulab.layers.search.packs import load, store
 from gpulab.layers.search.pages import allocate
 from gpulab.layers.search.structs import Struct
@@ -88,8 +87,6 @@ def empty_outputs(size: int | torch.SymInt, positions: torch.Tensor) -> list[tor
 
 def count_rows(call: Call, tally: torch.Tensor) -> int | None:
     """How many rows the result gets, or None if the search gave up."""
-    if call.max_pairs is not None and not fits(size := call.max_pairs * pair_bytes(call.positions), tally.device):
-        raise too_large(f"max_pairs={call.max_pairs:,}", size, tally.device)
     if call.max_pairs is not None and not may_wait(call):  # the device checks, as it does for an index out of range
         assert_on_device(tally[-1] >= 0, BAD_VALUES)
         if call.on_overflow == "raise":
