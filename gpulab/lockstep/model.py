@@ -14,15 +14,16 @@ class Gpu(NamedTuple):
     float32_lanes: int  # in each processor
     float64_lanes: int
     bandwidth: float  # bytes a second
+    tensor_flops: float  # operations a second of the tensor cores, on dense matrices in half precision
     cycles_a_pass: int = 1  # of shared memory
 
 
 GPUS = {
-    "T4": Gpu(40, 1.59e9, 64, 2, 320e9, cycles_a_pass=2),
-    "L4": Gpu(58, 2.04e9, 128, 2, 300e9),
-    "RTX A6000": Gpu(84, 1.80e9, 128, 2, 768e9),
-    "A100": Gpu(108, 1.41e9, 64, 32, 1555e9),  # with 40 GB
-    "H100": Gpu(132, 1.98e9, 128, 64, 3350e9),  # SXM
+    "T4": Gpu(40, 1.59e9, 64, 2, 320e9, 65e12, cycles_a_pass=2),
+    "L4": Gpu(58, 2.04e9, 128, 2, 300e9, 121e12),
+    "RTX A6000": Gpu(84, 1.80e9, 128, 2, 768e9, 155e12),
+    "A100": Gpu(108, 1.41e9, 64, 32, 1555e9, 312e12),  # with 40 GB
+    "H100": Gpu(132, 1.98e9, 128, 64, 3350e9, 989e12),  # SXM
 }
 WARPS_TO_FILL = 16  # a processor has 4 schedulers, and a warp waits 4 cycles for a result
 LAUNCH_SECONDS = 3e-6
