@@ -20,6 +20,22 @@ def test_the_table_and_the_figure_hold_time_and_work_per_item(monkeypatch):
     plt.close("all")
 
 
+def test_a_prediction_has_a_panel_and_a_column_of_its_own_even_for_a_rung_that_was_not_timed(monkeypatch):
+    monkeypatch.setattr(plt, "show", lambda: None)
+    timings = Timings([*TIMINGS.measurements, Measurement("needs a GPU", status="not available")], "a CPU")
+    predicted = {"kernel": 0.002, "needs a GPU": 0.001}
+    table = show_ladder(timings, {}, per=(10, "query"), predicted=predicted, predicted_for="a T4")
+    assert [row[1] for row in table.rows] == ["400 ms", "100 ms", "not available"]
+    assert [row[-1] for row in table.rows] == ["not predicted", "2 ms", "1 ms"]
+    assert table.header[-1] == "predicted time" and "for a T4" in table.caption
+    panel = plt.gcf().axes[-1]
+    assert panel.get_title() == "Predicted time"
+    assert [line.get_xydata().tolist() for line in panel.lines] == [[[2, 1]], [[1, 2]]]
+    plt.close("all")
+
+
 def test_a_misspelled_rung_is_not_dropped():
     with pytest.raises(ValueError, match="kernle"):
         show_ladder(TIMINGS, {"kernle": Counts()}, per=(1, "query"))
+    with pytest.raises(ValueError, match="kernle"):
+        show_ladder(TIMINGS, {}, per=(1, "query"), predicted={"kernle": 1.0})

@@ -1,4 +1,4 @@
-"""The end of a ladder of kernels: each rung's measured time beside its counted GPU work."""
+"""The end of a ladder of kernels: each rung's measured time beside its counted GPU work, and a predicted time."""
 
 import math
 from collections.abc import Mapping
@@ -13,16 +13,25 @@ from gpulab.workbook.drawing.plots import literal, log_axes, show
 from gpulab.workbook.measure.report import format_number, format_seconds
 from gpulab.workbook.measure.timing import Measurement, Timings
 
-NOT_COUNTED = "not counted"
+NOT_COUNTED, NOT_PREDICTED = "not counted", "not predicted"
 
 
-def show_ladder(timings: Timings, work: Mapping[str, Counts], per: tuple[int, str], caption: str = "") -> Table:
+def show_ladder(
+    timings: Timings,
+    work: Mapping[str, Counts],
+    per: tuple[int, str],
+    caption: str = "",
+    *,
+    predicted: Mapping[str, float] | None = None,
+    predicted_for: str = "an H100",
+) -> Table:
     """Draw the figure, and return the table. `per` says what the counted runs worked on, as in `(512, "query")`.
 
     A rung may be missing from `work`. One that has sectors and no instructions, as torch's ops do, shows those alone.
+    `predicted` adds a panel of seconds by rung. `predicted_for` names their GPU, and their size if that differs.
     """
-    if unknown := [name for name in work if name not in timings.names]:
-        raise ValueError(f"work must name rungs that were timed, {timings.names}, got {unknown}")
+    if unknown := [name for name in [*work, *(predicted or {})] if name not in timings.names]:
+        raise ValueError(f"work and predicted must name rungs of the timings, {timings.names}, got {unknown}")
     if not any(measurement.status == "ok" for measurement in timings.measurements):
         raise ValueError(f"none of the rungs {timings.names} ran, so there is nothing to show")
     items, item = per
@@ -32,7 +41,8 @@ def show_ladder(timings: Timings, work: Mapping[str, Counts], per: tuple[int, st
     sectors = [(c.load_sectors + c.store_sectors) / items for c in counts]
 
     height = 1.7 + 0.38 * len(rungs)
-    times_panel, instructions_panel, sectors_panel = plt.subplots(1, 3, figsize=(11, height), sharey=True)[1]
+    panels = plt.subplots(1, 4 if predicted else 3, figsize=(12 if predicted else 11, height), sharey=True)[1]
+    times_panel, instructions_panel, sectors_panel = panels[:3]
     draw_dots(times_panel, timings.names, [1e3 * rung.median for rung in rungs], "not timed")
     draw_dots(instructions_panel, timings.names, instructions, NOT_COUNTED)
     draw_dots(sectors_panel, timings.names, sectors, NOT_COUNTED)
@@ -41,7 +51,6 @@ def show_ladder(timings: Timings, work: Mapping[str, Counts], per: tuple[int, st
     instructions_panel.set(title="Counted instructions", xlabel=f"warp instructions per {literal(item)}")
     sectors_panel.set(title="Counted memory traffic", xlabel=f"32-byte sectors per {literal(item)}")
     method = f"Times are measured on {timings.hardware}. Work is counted for a GPU, and a count is not a time."
-    show(f"{caption} Further left is better. {method}".strip())
 
     first = next(rung.median for rung in rungs if rung.status == "ok")
     header = ["rung", "median time", "middle half", "speed-up", f"instructions per {item}", "active lanes"]
@@ -49,14 +58,24 @@ def show_ladder(timings: Timings, work: Mapping[str, Counts], per: tuple[int, st
     rows = [
         [rung.name, *time_cells(rung, first), *count_cells(c, items)] for rung, c in zip(rungs, counts, strict=True)
     ]
+
+    if predicted:
+        milliseconds = [1e3 * predicted.get(name, 0) for name in timings.names]
+        draw_dots(panels[3], timings.names, milliseconds, NOT_PREDICTED, fill="none")
+        panels[3].set(title="Predicted time", xlabel="milliseconds")
+        method += f" Predicted times come from the counts, and are for {predicted_for}."
+        header.append("predicted time")
+        for row, name in zip(rows, timings.names, strict=True):
+            row.append(format_seconds(predicted[name]) if name in predicted else NOT_PREDICTED)
+    show(f"{caption} Further left is better. {method}".strip())
     return Table(header, rows, method)
 
 
-def draw_dots(axes: Axes, names: list[str], values: list[float], missing: str) -> None:
+def draw_dots(axes: Axes, names: list[str], values: list[float], missing: str, fill: str = "full") -> None:
     """Dots, since the length of a bar means nothing on a logarithmic axis."""
     for row, (name, value) in enumerate(zip(names, values, strict=True)):
         if value > 0:
-            axes.plot(value, row, "o", markersize=9, color=color_of(name, names))
+            axes.plot(value, row, "o", markersize=9, fillstyle=fill, color=color_of(name, names))
             axes.annotate(
                 format_number(value), (value, row), (8, 0), textcoords="offset points", va="center", fontsize=9
             )
