@@ -58,6 +58,8 @@ class Work:
     float64_instructions: int = 0  # likewise with divisions and roots written out
     half_lines: int = 0  # the distinct halves of 128-byte lines in each global request, summed
     passes: int = 0  # of shared memory
+    # The tensor cores' multiplications and additions, by the matrices' type: "f16", "bf16" or "tf32".
+    tensor_flops: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
     sectors: int = 0  # the distinct ones that it reads, and the distinct ones that it writes
     turns: int = 0  # the most atomics that queue at one address, after the assembler has merged some
     common_turns: int = 0  # the same, of the addresses that most blocks update, such as a total or a histogram's bins

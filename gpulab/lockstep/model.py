@@ -16,10 +16,11 @@ class Gpu(NamedTuple):
     bandwidth: float  # bytes a second
     tensor_flops: float  # operations a second of the tensor cores, on dense matrices in half precision
     cycles_a_pass: int = 1  # of shared memory
+    tensor_types: tuple[str, ...] = ("f16", "bf16", "tf32")
 
 
 GPUS = {
-    "T4": Gpu(40, 1.59e9, 64, 2, 320e9, 65e12, cycles_a_pass=2),
+    "T4": Gpu(40, 1.59e9, 64, 2, 320e9, 65e12, cycles_a_pass=2, tensor_types=("f16",)),
     "L4": Gpu(58, 2.04e9, 128, 2, 300e9, 121e12),
     "RTX A6000": Gpu(84, 1.80e9, 128, 2, 768e9, 155e12),
     "A100": Gpu(108, 1.41e9, 64, 32, 1555e9, 312e12),  # with 40 GB
@@ -35,12 +36,20 @@ def share_at_work(work: Work, gpu: Gpu, scale: float) -> float:
     return min(1, scale * min(work.blocks, warps / WARPS_TO_FILL) / gpu.processors)
 
 
+def product_rate(gpu: Gpu, kind: str) -> float:
+    """Operations a second. A type that the tensor cores lack falls to the float32 lanes, which do two each cycle."""
+    if kind not in gpu.tensor_types:
+        return 2 * gpu.float32_lanes * gpu.processors * gpu.clock
+    return gpu.tensor_flops / 2 if kind == "tf32" else gpu.tensor_flops
+
+
 def seconds_by_resource(work: Work, gpu: Gpu, scale: float) -> dict[str, float]:
     speed = share_at_work(work, gpu, scale) / scale
     cycles_a_second = speed * gpu.processors * gpu.clock  # of all processors together
     return {
         "instruction issue": work.instructions * 32 / gpu.float32_lanes / cycles_a_second,
         "float64": work.float64_instructions * 32 / gpu.float64_lanes / cycles_a_second,
+        "tensor cores": sum(flops / product_rate(gpu, kind) for kind, flops in work.tensor_flops.items()) / speed,
         "128-byte lines": work.half_lines / cycles_a_second,  # 64 bytes a cycle: between a hit and a miss
         "shared-memory passes": work.passes * gpu.cycles_a_pass / cycles_a_second,
         "main memory": work.sectors * 32 / (speed * gpu.bandwidth),

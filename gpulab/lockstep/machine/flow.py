@@ -24,7 +24,7 @@ class Stretch:
 
 
 def waits_for_others(instruction: Instruction) -> bool:
-    if ".sync.aligned.m8n8" in instruction.opcode:  # a matrix's load or store, where a warp must already be whole
+    if instruction.opcode.startswith(("ldmatrix.", "stmatrix.", "mma.", "wgmma.")):  # a warp must already be whole
         return False
     return instruction.opcode.startswith(("bar.", "barrier.")) or ".sync" in instruction.opcode
 

@@ -21,6 +21,7 @@ from gpulab.lockstep.instructions.operands import CARRY, Operands, Read, Step, b
 from gpulab.lockstep.instructions.pointers import hide_tags
 from gpulab.lockstep.instructions.printing import print_step
 from gpulab.lockstep.instructions.reductions import reduction_step
+from gpulab.lockstep.instructions.tensor_cores import tensor_core_step
 from gpulab.lockstep.machine.flow import JUMPS, Stretch, in_lockstep_order, waits_for_others
 from gpulab.lockstep.machine.memory import SHARED_WINDOW
 from gpulab.lockstep.machine.merging import mark_merged_atomics
@@ -35,7 +36,8 @@ FLOAT64 = re.compile(r"(add|sub|mul|mad|fma|div|rcp|r?sqrt|abs|neg|min|max|setp|
 # A GPU has no instruction for these, and the assembler writes about so many for each.
 LONG = {re.compile(r"(div|rcp|sqrt)\.r[nzmp]\.|rsqrt\.approx\.f64"): 8, re.compile(r"(div|rem)\.[us]"): 20}
 STOPS = {"trap": "aborts", "call __assertfail": "fails an assertion"}
-ACCESS_EFFORT = 20  # a checked access takes the interpreter about as long as so many other instructions
+SLOW = re.compile(rf"{ACCESS.pattern}|(mma|wgmma\.mma_async)\..*")
+SLOW_EFFORT = 20  # a checked access or a matrix product takes the interpreter as long as so many other instructions
 
 
 def arithmetic_step(instruction: Instruction, operands: Operands) -> Step | None:
@@ -131,6 +133,7 @@ DECODERS = (
     address_step,
     access_step,
     arithmetic_step,
+    tensor_core_step,
     collective_step,
     print_step,
     control_step,
@@ -201,7 +204,7 @@ class Program:
             if FLOAT64.match(instruction.opcode):
                 passage.float64_costs[instruction.line] += 1
                 passage.float64_length += length_of(instruction)
-            passage.effort += ACCESS_EFFORT if ACCESS.fullmatch(instruction.opcode) else 1
+            passage.effort += SLOW_EFFORT if SLOW.fullmatch(instruction.opcode) else 1
             self.long_lived |= operands.read - passage.results
             passage.results |= operands.written
         return passage

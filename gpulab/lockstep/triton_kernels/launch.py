@@ -31,7 +31,7 @@ def program_for(
     except NotImplementedError as error:
         if "mma" in str(error):
             error.add_note(
-                'Lockstep has no tensor cores. In float32, `tl.dot(a, b, input_precision="ieee")` needs none.'
+                "In lockstep, `tl.dot` takes float16, bfloat16 or float32, and sums in float32, its default out_dtype."
             )
         raise
 
