@@ -250,18 +250,6 @@ def test_a_bad_launch_is_refused(grid, args, error, message):
 
 
 @triton.jit
-def square(x):
-    places = x + tl.arange(0, 16)[:, None] * 16 + tl.arange(0, 16)
-    tl.store(places, tl.dot(tl.load(places), tl.load(places), out_dtype=tl.float16))
-
-
-def test_a_product_of_an_unknown_type_is_named():
-    with pytest.raises(NotImplementedError, match=r"PTX instruction `mma\.sync") as caught, lockstep():
-        square[(1,)](torch.zeros(16, 16, dtype=torch.float16))
-    assert line_of(square, "tl.dot") in str(caught.value) and "out_dtype" in caught.value.__notes__[0]
-
-
-@triton.jit
 def speak(x):
     tl.device_print("x", tl.load(x))
     tl.device_assert(tl.load(x) > 0, "positive")

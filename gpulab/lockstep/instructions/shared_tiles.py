@@ -15,7 +15,7 @@ from gpulab.lockstep.machine.threads import WARP, Lanes
 
 GROUP = 4 * WARP  # the threads that make one product
 PIECE, WORD = 16, np.dtype(np.uint32)
-LINE_BYTES = np.array([PIECE, 128, 64, 32])  # by a descriptor's last two bits. The first has no swizzle.
+LINE_BYTES = np.array([0, 128, 64, 32])  # by a descriptor's last two bits. The first, no swizzle, is refused.
 BASE_OFFSET = 7 << 49  # for a swizzle that starts in the middle of its pattern
 
 
@@ -27,10 +27,10 @@ def piece_offsets(descriptors: np.ndarray, rows: int, transposed: bool) -> np.nd
     pieces_a_line = line // PIECE
     across, deep, piece = np.indices((rows // 8, 2, 8)).reshape(3, -1)
     if transposed:
-        swizzled = across // pieces_a_line * leading + across % pieces_a_line * PIECE + deep * stride
+        core = across // pieces_a_line * leading + across % pieces_a_line * PIECE + deep * stride
     else:
-        swizzled = across * stride + deep * PIECE
-    offsets = start + np.where(line == PIECE, across * stride + deep * leading, swizzled) + piece * line
+        core = across * stride + deep * PIECE
+    offsets = start + core + piece * line
     return offsets ^ (offsets // 128 % pieces_a_line * PIECE)
 
 
@@ -51,14 +51,14 @@ def tile_reader(operand: str, operands: Operands, rows: int, transposed: bool, l
     """For each group, so many rows of A or columns of B, as 8 words each."""
     # A descriptor holds only an address's last 18 bits, which do not tell lockstep's shared variables apart.
     if sum(address < SHARED_WINDOW for address in operands.addresses.values()) != 1:
-        raise NotImplementedError("in a kernel that has not exactly one array in shared memory")
+        raise NotImplementedError("in a kernel with several arrays in shared memory, or none")
     read_descriptor, access = operands.reader(operand, "s64"), Access("reads", line)
 
     def read_tile(lanes: Lanes) -> np.ndarray:
         descriptors = lanes.each(read_descriptor(lanes))[::GROUP]
-        if (has_offset := descriptors & BASE_OFFSET != 0).any():
-            fault = "gives `wgmma` a base offset, which lockstep does not know"
-            raise NotImplementedError(lanes.wave.report(lanes.threads[GROUP * has_offset.argmax()], fault, line))
+        if (unknown := (descriptors >> 62 == 0) | (descriptors & BASE_OFFSET != 0)).any():
+            fault = "gives `wgmma` a matrix with no swizzle, or with a base offset. Lockstep knows neither."
+            raise NotImplementedError(lanes.wave.report(lanes.threads[GROUP * unknown.argmax()], fault, line))
         distinct, which = np.unique(descriptors, return_inverse=True)  # most groups have the same
         addresses = SHARED_WINDOW + SHARED_SPACING + piece_offsets(distinct, rows, transposed)
         cores = read_pieces(lanes, addresses[which], access).reshape(-1, rows // 8, 2, 8, 4)

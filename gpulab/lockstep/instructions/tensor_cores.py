@@ -8,6 +8,7 @@ import re
 
 import numpy as np
 
+from gpulab.lockstep.instructions.arithmetic import Operation, opcodes
 from gpulab.lockstep.instructions.operands import Operands, Read, Step, parts_of
 from gpulab.lockstep.instructions.rounding import from_bfloat16
 from gpulab.lockstep.instructions.shared_tiles import GROUP, tile_reader
@@ -21,6 +22,16 @@ OF_A_GROUP = re.compile(
 WAITS = re.compile(r"wgmma\.(fence|commit_group|wait_group)\.sync\.aligned|fence\.proxy\.async\b.*")
 DEPTHS = {"f16": 16, "bf16": 16, "tf32": 8}  # values in 32 bytes
 TF32_BITS = np.uint32(0xFFFFE000)  # a tensor core ignores the last 13 bits of a float32
+
+
+@opcodes(r"cvt\.rna\.tf32\.f32")
+def to_tf32() -> Operation:
+    """To the nearest, and a tie away from zero."""
+
+    def convert(a: np.ndarray) -> np.ndarray:
+        return np.where(np.isnan(a), 0x7FFFFFFF, a.view(np.uint32) + 0x1000) & TF32_BITS
+
+    return Operation(convert, "b32", ["f32"])
 
 
 def numbers_in(words: np.ndarray, kind: str) -> np.ndarray:
