@@ -9,10 +9,10 @@ from torch import nn
 
 from gpulab.layers.layer_norm import LayerNorm
 from gpulab.layers.search.devices import is_capturing
-from gpulab.models import message_passing
+from gpulab.models import message_passing, triton_blocks
 from gpulab.models.message_passing import GRAPHS, ONE_PIECE, Graph, Pieces
 from gpulab.models.physicsnemo_weights import copy_layers, read_model
-from gpulab.models.precision import HALVES, in_float32, product_dtype, safe_piece_size, safe_terms, with_scaled_rows
+from gpulab.models.precision import HALVES, product_dtype, safe_piece_size, safe_terms
 from gpulab.models.recompute import Step, Tensors, in_groups, in_turn, recomputed
 from gpulab.models.settings import RecordsSettings
 from gpulab.models.tracing import as_in_the_forward_pass, is_traced, within_range
@@ -57,11 +57,8 @@ class Block(nn.Module):
         edges, incoming = graph.update_edges(self.edge_mlp, x, edges)
         if self.aggregation == "mean":
             incoming = incoming / graph.degrees.clamp(min=1)[:, None]
-        elif graph.crowded and product_dtype(x) == torch.float16:  # the sum may not fit until the norm has shrunk it
-            # float32 is more exact. But where edges cannot be counted, every mesh would lose its float16 products.
-            run = with_scaled_rows if is_traced() or is_capturing(x.device) else in_float32
-            return x + run(self.node_mlp, torch.cat([incoming, x], 1)).to(x.dtype), edges
-        return x + self.node_mlp(torch.cat([incoming.to(x.dtype), x], 1)), edges
+        may_overflow = self.aggregation == "sum" and graph.crowded and product_dtype(x) == torch.float16
+        return graph.update_nodes(self.node_mlp, x, incoming, may_overflow), edges
 
     def extra_repr(self) -> str:
         return f"aggregation={self.aggregation!r}"
@@ -83,7 +80,7 @@ def run_once(module: nn.Module, step: Step, graph: Graph, *inputs: torch.Tensor)
 class MeshGraphNet(RecordsSettings):
     """Encode nodes and edges, pass messages `layers` times, decode the nodes.
 
-    `backend` is `"dgl"`, `"pyg"` or `"fused"`: all share one `state_dict`. `norm` is called with the
+    `backend` is `"dgl"`, `"pyg"`, `"fused"` or `"triton"`: all share one `state_dict`. `norm` is called with the
     width. `low_memory` keeps the inputs of only a few blocks, and runs the blocks again in the backward pass.
     `activation` is `"relu"` or `"silu"`, and `aggregation` `"sum"` or `"mean"`: a `state_dict` records both.
 
@@ -125,6 +122,8 @@ class MeshGraphNet(RecordsSettings):
         self.edge_encoder = make_mlp(edge_inputs, hidden, hidden, norm, activation)
         self.blocks = nn.ModuleList(Block(hidden, norm, activation, aggregation) for _ in range(layers))
         self.decoder = make_mlp(hidden, hidden, outputs, None, activation)
+        if backend == "triton":
+            triton_blocks.check_mlp(self.blocks[0].edge_mlp, 3, hidden)
         self._last_graph: tuple[object, torch.Tensor, Graph] | None = None
 
     @classmethod

@@ -1,7 +1,7 @@
-"""Three ways to run one MeshGraphNet block on the same weights.
+"""Four ways to run one MeshGraphNet block on the same weights.
 
 Each computes `e += edge_mlp([e, x_source, x_destination])` and the sum of the new `e` by destination.
-A back end keeps the edges as a list of pieces, which for DGL and PyG has one entry.
+A back end keeps the edges as a list of pieces, which for DGL, PyG and Triton has one entry.
 """
 
 import contextlib
@@ -18,9 +18,11 @@ import torch
 from torch import nn
 from torch.nn.functional import linear
 
+from gpulab.layers.search.devices import is_capturing
 from gpulab.layers.torch_internals import in_func_transform
+from gpulab.models import triton_blocks
 from gpulab.models.piecewise import GatherRows
-from gpulab.models.precision import is_plain, widened
+from gpulab.models.precision import in_float32, is_plain, widened, with_scaled_rows
 from gpulab.models.tracing import is_traced
 
 Pieces = Sequence[torch.Tensor]
@@ -97,6 +99,16 @@ class Graph:
 
     def update_edges(self, mlp: nn.Sequential, x: torch.Tensor, pieces: Pieces) -> tuple[Pieces, torch.Tensor]:
         raise NotImplementedError
+
+    def update_nodes(
+        self, mlp: nn.Sequential, x: torch.Tensor, incoming: torch.Tensor, may_overflow: bool
+    ) -> torch.Tensor:
+        """`may_overflow` says that `incoming` may not fit in float16 until the norm has shrunk it."""
+        if may_overflow:
+            # float32 is more exact. But where edges cannot be counted, every mesh would lose its float16 products.
+            run = with_scaled_rows if is_traced() or is_capturing(x.device) else in_float32
+            return x + run(mlp, torch.cat([incoming, x], 1)).to(x.dtype)
+        return x + mlp(torch.cat([incoming.to(x.dtype), x], 1))
 
 
 class DglGraph(Graph):
@@ -197,4 +209,25 @@ class FusedGraph(Graph):
         return updated, total
 
 
-GRAPHS: dict[str, type[Graph]] = {"dgl": DglGraph, "pyg": PygGraph, "fused": FusedGraph}
+class TritonGraph(Graph):
+    """It keeps the edges' rows in the order of their destinations, so that each node's edges lie side by side."""
+
+    def __init__(self, edge_index: torch.Tensor, nodes: int, piece_size: int, crowded: bool = False) -> None:
+        triton_blocks.check_call(edge_index.device)
+        super().__init__(edge_index, nodes, ONE_PIECE, crowded)
+        self.order, self.edges = triton_blocks.sort_edges(edge_index, nodes)
+
+    def split(self, rows: torch.Tensor) -> Pieces:
+        return [rows[self.order]]
+
+    def update_edges(self, mlp: nn.Sequential, x: torch.Tensor, pieces: Pieces) -> tuple[Pieces, torch.Tensor]:
+        e, incoming = triton_blocks.update_edges(mlp, x, pieces[0], self.edges, self.crowded)
+        return [e], incoming
+
+    def update_nodes(
+        self, mlp: nn.Sequential, x: torch.Tensor, incoming: torch.Tensor, may_overflow: bool
+    ) -> torch.Tensor:
+        return triton_blocks.update_nodes(mlp, x, incoming, may_overflow)
+
+
+GRAPHS: dict[str, type[Graph]] = {"dgl": DglGraph, "pyg": PygGraph, "fused": FusedGraph, "triton": TritonGraph}

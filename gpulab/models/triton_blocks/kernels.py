@@ -1,0 +1,220 @@
+"""One update of MeshGraphNet, `rows += norm(MLP(rows, others))`, as one Triton kernel each way. Lesson 11 builds them.
+
+A program holds a tile of whole rows in registers from the first layer to the norm. The edges and the nodes share the
+kernels, and differ only in `others`, the rest of the first layer's input:
+
+    edges: two rows for each node, which were multiplied beforehand. `source` and `destination` gather them.
+    nodes: the sum of each node's edges. `source` and `destination` are None.
+
+`matrices` holds the first layer's weight for `rows`, the second and the third layer's, and then the first's for
+`others`. Its dtype is that of the products, and all else is float32. `vectors` holds the three biases, and the norm's
+weight and bias.
+"""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def tile_of(count: int, TILE: tl.constexpr, WIDTH: tl.constexpr) -> tuple:
+    """This program's rows, the columns, and which rows exist. int64 keeps offsets right past 2^31 values."""
+    row = tl.program_id(0).to(tl.int64) * TILE + tl.arange(0, TILE)[:, None]
+    return row, tl.arange(0, WIDTH)[None, :], row < count
+
+
+@triton.jit
+def matrix(matrices: tl.tensor, number: tl.constexpr, WIDTH: tl.constexpr) -> tl.tensor:
+    line = tl.arange(0, WIDTH)
+    return tl.load(matrices + (number * WIDTH + line[:, None]) * WIDTH + line[None, :])
+
+
+@triton.jit
+def vector(vectors: tl.tensor, number: tl.constexpr, WIDTH: tl.constexpr) -> tl.tensor:
+    return tl.load(vectors + number * WIDTH + tl.arange(0, WIDTH)[None, :])
+
+
+@triton.jit
+def times(tile: tl.tensor, weight: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
+    return tl.dot(tile.to(weight.dtype), weight, input_precision=PRECISION)
+
+
+@triton.jit
+def activate(z: tl.tensor, SILU: tl.constexpr) -> tuple:
+    """The activation and its slope. Where the slope is not used, the compiler drops it."""
+    if SILU:
+        sigmoid = tl.sigmoid(z)
+        return z * sigmoid, sigmoid * (1 + z * (1 - sigmoid))
+    else:
+        return tl.where(z < 0, 0.0, z), tl.where(z > 0, 1.0, 0.0)  # `tl.maximum` would hide a NaN
+
+
+@triton.jit
+def row_mean(tile: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
+    return tl.sum(tile, 1, keep_dims=True) / WIDTH
+
+
+@triton.jit
+def standardize(z: tl.tensor, live: tl.tensor, eps: float, WIDTH: tl.constexpr) -> tuple:
+    """Rows of mean 0 and variance 1, and the factor that gave them that variance."""
+    centered = z - row_mean(z, WIDTH)
+    inverse_std = tl.rsqrt(tl.where(live, row_mean(centered * centered, WIDTH) + eps, 1.0))
+    return centered * inverse_std, inverse_std
+
+
+@triton.jit
+def from_others(
+    others: tl.tensor,
+    source: tl.tensor,
+    destination: tl.tensor,
+    matrices: tl.tensor,
+    count: int,
+    TILE: tl.constexpr,
+    WIDTH: tl.constexpr,
+    PRECISION: tl.constexpr,
+) -> tl.tensor:
+    """What `others` add to the first layer's result."""
+    row, column, live = tile_of(count, TILE, WIDTH)
+    if source is None:
+        incoming = tl.load(others + row * WIDTH + column, live, 0.0)
+        return times(incoming, tl.trans(matrix(matrices, 3, WIDTH)), PRECISION)
+    else:
+        start = 2 * tl.load(source + row, live, 0)
+        end = 2 * tl.load(destination + row, live, 0) + 1
+        from_start = tl.load(others + start * WIDTH + column, live, 0.0).to(tl.float32)
+        return from_start + tl.load(others + end * WIDTH + column, live, 0.0)
+
+
+@triton.jit
+def linear(
+    tile: tl.tensor,
+    matrices: tl.tensor,
+    vectors: tl.tensor,
+    layer: tl.constexpr,
+    WIDTH: tl.constexpr,
+    PRECISION: tl.constexpr,
+) -> tl.tensor:
+    return times(tile, tl.trans(matrix(matrices, layer, WIDTH)), PRECISION) + vector(vectors, layer, WIDTH)
+
+
+@triton.jit(do_not_specialize=["count"])
+def update_forward(
+    rows: tl.tensor,
+    others: tl.tensor,
+    source: tl.tensor,
+    destination: tl.tensor,
+    matrices: tl.tensor,
+    vectors: tl.tensor,
+    updated: tl.tensor,
+    count: int,
+    eps: float,
+    TILE: tl.constexpr,
+    WIDTH: tl.constexpr,
+    SILU: tl.constexpr,
+    PRECISION: tl.constexpr,
+) -> None:
+    row, column, live = tile_of(count, TILE, WIDTH)
+    place = row * WIDTH + column
+    rest = from_others(others, source, destination, matrices, count, TILE, WIDTH, PRECISION)
+    own = tl.load(rows + place, live, 0.0)
+    hidden, _ = activate(linear(own, matrices, vectors, 0, WIDTH, PRECISION) + rest, SILU)
+    hidden, _ = activate(linear(hidden, matrices, vectors, 1, WIDTH, PRECISION), SILU)
+    normalized, _ = standardize(linear(hidden, matrices, vectors, 2, WIDTH, PRECISION), live, eps, WIDTH)
+    tl.store(updated + place, own + normalized * vector(vectors, 3, WIDTH) + vector(vectors, 4, WIDTH), live)
+
+
+@triton.jit
+def store_column_sums(partial_sums: tl.tensor, number: tl.constexpr, tile: tl.tensor, WIDTH: tl.constexpr) -> None:
+    """Stage one of a vector's gradient. Each program has a copy of `vectors` to itself, so it needs no atomics."""
+    start = (tl.program_id(0).to(tl.int64) * 5 + number) * WIDTH
+    tl.store(partial_sums + start + tl.arange(0, WIDTH), tl.sum(tile, 0))
+
+
+@triton.jit(do_not_specialize=["count"])
+def update_backward(
+    rows: tl.tensor,
+    others: tl.tensor,
+    source: tl.tensor,
+    destination: tl.tensor,
+    matrices: tl.tensor,
+    vectors: tl.tensor,
+    grad_updated: tl.tensor,
+    grad_incoming: tl.tensor,
+    grad_rows: tl.tensor,
+    hidden: tl.tuple,
+    grad_layers: tl.tuple,
+    partial_sums: tl.tensor,
+    count: int,
+    eps: float,
+    TILE: tl.constexpr,
+    WIDTH: tl.constexpr,
+    SILU: tl.constexpr,
+    PRECISION: tl.constexpr,
+) -> None:
+    """The edges read `grad_incoming`, the gradient of their sums, and the nodes write it.
+
+    The matrices' gradients are sums over all rows, and three of them would fill three quarters of a processor's
+    registers. So the kernel stores their factors, `hidden` and `grad_layers`, and leaves those products to torch.
+    """
+    row, column, live = tile_of(count, TILE, WIDTH)
+    place = row * WIDTH + column
+
+    # The forward pass again.
+    rest = from_others(others, source, destination, matrices, count, TILE, WIDTH, PRECISION)
+    own = tl.load(rows + place, live, 0.0)
+    first, first_slope = activate(linear(own, matrices, vectors, 0, WIDTH, PRECISION) + rest, SILU)
+    tl.store(hidden[0] + place, first, live)
+    second, second_slope = activate(linear(first, matrices, vectors, 1, WIDTH, PRECISION), SILU)
+    tl.store(hidden[1] + place, second, live)
+    normalized, inverse_std = standardize(linear(second, matrices, vectors, 2, WIDTH, PRECISION), live, eps, WIDTH)
+
+    # An edge's new row went two ways: on to the next block, and into its destination's sum.
+    upstream = tl.load(grad_updated + place, live, 0.0).to(tl.float32)
+    if source is not None:
+        upstream += tl.load(grad_incoming + tl.load(destination + row, live, 0) * WIDTH + column, live, 0.0)
+
+    # Back through the norm, as in lesson 5.
+    store_column_sums(partial_sums, 4, upstream, WIDTH)
+    store_column_sums(partial_sums, 3, upstream * normalized, WIDTH)
+    grad = upstream * vector(vectors, 3, WIDTH)
+    grad = inverse_std * (grad - row_mean(grad, WIDTH) - normalized * row_mean(grad * normalized, WIDTH))
+
+    # Back through the layers.
+    store_column_sums(partial_sums, 2, grad, WIDTH)
+    tl.store(grad_layers[2] + place, grad, live)
+    grad = times(grad, matrix(matrices, 2, WIDTH), PRECISION) * second_slope
+    store_column_sums(partial_sums, 1, grad, WIDTH)
+    tl.store(grad_layers[1] + place, grad, live)
+    grad = times(grad, matrix(matrices, 1, WIDTH), PRECISION) * first_slope
+    store_column_sums(partial_sums, 0, grad, WIDTH)
+    tl.store(grad_layers[0] + place, grad, live)
+    tl.store(grad_rows + place, upstream + times(grad, matrix(matrices, 0, WIDTH), PRECISION), live)
+    if source is None:
+        tl.store(grad_incoming + place, times(grad, matrix(matrices, 3, WIDTH), PRECISION), live)
+
+
+@triton.jit(do_not_specialize=["count"])
+def sum_segments(
+    rows: tl.tensor,
+    order: tl.tensor,
+    starts: tl.tensor,
+    totals: tl.tensor,
+    stride: int,
+    count: int,
+    TILE: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> None:
+    """Node n sums `rows[order[starts[n] : starts[n + 1]]]`, always in that order, so the result repeats to the bit.
+
+    `order` is None for rows that are sorted already.
+    """
+    node, column, live = tile_of(count, TILE, WIDTH)
+    edge = tl.load(starts + node, live, 0)
+    end = tl.load(starts + node + 1, live, 0)
+    total = tl.zeros((TILE, WIDTH), tl.float32)
+    left = tl.max(end - edge)
+    while left > 0:
+        row = edge if order is None else tl.load(order + edge, edge < end, 0)
+        total += tl.load(rows + row * WIDTH + column, edge < end, 0.0)
+        edge += 1
+        left -= 1
+    tl.store(totals + node * stride + column, total, live)
