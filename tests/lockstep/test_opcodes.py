@@ -522,6 +522,15 @@ st.param.b32 [result], %r0; ret; }"""
     assert_equal_bits(run_ptx(f"{call} {call} mov.b32 %out, %a;", "s32", values, declarations=function), values + 18)
 
 
+def test_rounding_to_tf32():
+    last = 2.0**-10
+    values = [1 + 0.49 * last, 1 + 0.5 * last, -1 - 2.5 * last, 2 - 0.25 * last, np.inf, 3.4028e38, 0, np.nan]
+    values = np.array(values, np.float32)
+    values.view(np.uint32)[-1] = 0x7FFFFFFF  # a GPU's NaN, which a carry would turn into -0
+    expected = [1, 1 + last, -1 - 3 * last, 2, np.inf, np.inf, 0, np.nan]
+    np.testing.assert_array_equal(run_ptx("cvt.rna.tf32.f32 %out, %a;", "f32", values), expected)
+
+
 UNKNOWN = ["add.sat.s32 %out, %a, %a;", "tex.1d.v4.s32.s32 %out, %a;", "mov.u32 %out, %clock;"]
 UNKNOWN += ["fma.rn.relu.f16x2 %out, %a, %a, %a;", "setp.lt.s32 %p|%q, %a, %a;"]
 
@@ -535,7 +544,7 @@ def test_an_unknown_instruction_or_modifier_is_named(code):
 def test_no_opcode_is_left_out_of_these_tests():
     tested = [*INTEGER_CASES, *FLOAT_CASES, *ROUNDED, "selp.b32", *re.findall(r"\w+\.[\w.]+", " ".join(CARRIES))]
     tested += [*PAIRS, "cvt.rn.f16x2.f32", "fma.rn.bf16", "setp.ltu.f16x2", "cvt.rn.bf16.s32"]
-    tested += ["set.lt.u32.f16x2", "set.lt.f16.f16"]
+    tested += ["set.lt.u32.f16x2", "set.lt.f16.f16", "cvt.rna.tf32.f32"]
     first_matches = {next(filter(lambda p: re.fullmatch(p, opcode), arithmetic.BUILDERS), None) for opcode in tested}
     assert arithmetic.BUILDERS.keys() <= first_matches
     for name in (*arithmetic.ON_INTEGERS, *arithmetic.ON_FLOATS, *(f"setp.{n}" for n in arithmetic.COMPARISONS)):

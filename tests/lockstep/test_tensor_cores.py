@@ -2,7 +2,6 @@
 
 import collections
 
-import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
@@ -14,7 +13,6 @@ from gpulab.lockstep.machine.program import Program
 from gpulab.lockstep.machine.ptx import Reader
 from gpulab.lockstep.machine.scheduler import run_launch
 from gpulab.lockstep.machine.threads import Grid
-from tests.lockstep.test_opcodes import run_ptx
 
 triton = pytest.importorskip("triton")
 
@@ -112,15 +110,6 @@ def test_tf32_loses_bits_that_three_products_win_back():
     exact = (a.double() @ b.double()).sum(1)
     one, three = ((multiply(a, b, "b", precision=name)[0] - exact).abs().max() for name in ("tf32", "tf32x3"))
     assert one > 5e-3 and three < 5e-5
-
-
-def test_rounding_to_tf32():
-    last = 2.0**-10
-    values = [1 + 0.49 * last, 1 + 0.5 * last, -1 - 2.5 * last, 2 - 0.25 * last, np.inf, 3.4028e38, 0, np.nan]
-    values = np.array(values, np.float32)
-    values.view(np.uint32)[-1] = 0x7FFFFFFF  # a GPU's NaN, which a carry would turn into -0
-    expected = [1, 1 + last, -1 - 3 * last, 2, np.inf, np.inf, 0, np.nan]
-    np.testing.assert_array_equal(run_ptx("cvt.rna.tf32.f32 %out, %a;", "f32", values), expected)
 
 
 @triton.jit
