@@ -3,7 +3,10 @@
 An alias adds no time to a call.
 """
 
-from collections.abc import Callable, Mapping
+import contextlib
+import inspect
+import sys
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -33,6 +36,14 @@ def in_tracer() -> bool:
     return torch._C._len_torch_dispatch_stack() + torch._ops._len_torch_dispatch_stack_pre_dispatch() > 0
 
 
+def only_watched() -> bool:
+    """Whether all that sees the ops is a mode that says `only_watches`. A call should then take its usual path."""
+    if torch.compiler.is_compiling() or torch.jit.is_tracing() or torch._ops._len_torch_dispatch_stack_pre_dispatch():
+        return False
+    modes = torch.utils._python_dispatch._get_current_dispatch_mode_stack()
+    return sum(hasattr(mode, "only_watches") for mode in modes) == torch._C._len_torch_dispatch_stack()
+
+
 def is_transformed(*tensors: torch.Tensor | None) -> bool:
     """Whether `torch.func` or forward mode follows one of these. That a transform is active says too little: a
     checkpoint may run a call again inside one, and must then take the same path as before."""
@@ -45,11 +56,16 @@ def is_transformed(*tensors: torch.Tensor | None) -> bool:
 
 def holds_real_values(*values: object) -> bool:
     """Whether the memory of those that are tensors holds their values, in a call that nothing traces or transforms."""
-    if in_tracer() or in_func_transform():
+    if (in_tracer() and not only_watched()) or in_func_transform():
         return False
     tensors = (value for value in values if isinstance(value, torch.Tensor))
     plain = torch.Tensor, torch.nn.Parameter
     return all(type(t) in plain and not (t.is_meta or t.is_neg() or is_wrapped(t)) for t in tensors)
+
+
+def has_no_memory(tensor: torch.Tensor) -> bool:
+    """Whether it is a meta tensor, or a fake one, which names the device that it stands for."""
+    return tensor.is_meta or isinstance(tensor, torch._subclasses.FakeTensor)
 
 
 def change_count(tensor: torch.Tensor) -> int:
@@ -108,6 +124,35 @@ def schema_of(op: Any) -> torch.FunctionSchema:
 def custom_op_body(op: torch.library.CustomOpDef) -> Callable[..., Any]:
     """The function that `torch.library.custom_op` was given."""
     return op._init_fn
+
+
+def custom_op_kernel(op: torch.library.CustomOpDef, device: torch.device) -> Callable[..., Any] | None:
+    """The function that runs for tensors on this device, which `register_kernel` may have given it."""
+    return op._backend_fns.get(device.type, op._backend_fns.get(None))
+
+
+@contextlib.contextmanager
+def before_compiled_code(tell: Callable[[str], None]) -> Iterator[None]:
+    """Calls `tell` with a name as any thread enters a compiled function, or the backward pass of one."""
+    from torch._dynamo import eval_frame
+
+    choose = eval_frame._callback_from_stance
+
+    def tell_and_choose(callback: Any) -> Any:
+        chosen, node = choose(callback), torch._C._current_autograd_node()
+        if chosen is not None:  # None is for code that is hidden from the compiler, as all that it has made is
+            function = inspect.unwrap(sys._getframe(1).f_locals["fn"])
+            function = getattr(function, "__self__", function)
+            tell(f"the compiled {getattr(function, '__name__', type(function).__name__)}")
+        elif node is not None and node.name() == "CompiledFunctionBackward":
+            tell("the backward pass of a compiled function")
+        return chosen
+
+    eval_frame._callback_from_stance = tell_and_choose
+    try:
+        yield
+    finally:
+        eval_frame._callback_from_stance = choose
 
 
 def forget_compiled(function: Callable[..., object]) -> None:

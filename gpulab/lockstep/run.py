@@ -10,6 +10,7 @@ import numpy as np
 
 from gpulab.lockstep.compile_errors import without_library_frames
 from gpulab.lockstep.counts import Counts, KernelRecord, total_of
+from gpulab.lockstep.ledger import refuse
 from gpulab.lockstep.prediction import Prediction
 from gpulab.lockstep.tables import ShownAsTable, Table
 from gpulab.lockstep.warp_kernels.llvm import counted_in
@@ -115,6 +116,19 @@ def lockstep(check: bool = True, *, watch: int = 0, max_steps: int = 3_000_000) 
     run_and_count = functools.partial(run_one, records=run._records, max_steps=max_steps)
     with launches_going_to(run_and_count, warp_launch.stand_ins()), without_library_frames():
         yield run
+
+
+def lockstep_if_needed() -> contextlib.AbstractContextManager[object]:
+    """For `bytes_moved`: the lockstep that this thread is in, or else one that only counts. Where there can be none,
+    it is a launch that fails, since a function of torch's ops needs none."""
+    from gpulab.lockstep.takeover import RUNNING, launches_going_to
+    from gpulab.lockstep.warp_kernels import launch as warp_launch
+
+    if RUNNING.get():
+        return contextlib.nullcontext()
+    if reason := obstacle():
+        return launches_going_to(lambda program, *_, **__: refuse(program.name, reason), warp_launch.stand_ins())
+    return lockstep(check=False)
 
 
 def run_kernel(kernel: Any, threads: int | Sequence[int], *args: object, block_dim: int | None = None) -> None:

@@ -2,19 +2,25 @@
 
 import contextlib
 import contextvars
+import inspect
 import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from types import ModuleType
 from typing import Any
 
+import torch
+
+from gpulab.layers.torch_internals import has_no_memory
 from gpulab.lockstep.import_watch import watching_for
-from gpulab.lockstep.machine.arguments import Argument
+from gpulab.lockstep.ledger import LEDGERS, ON_ANOTHER_THREAD, note_uncounted
+from gpulab.lockstep.machine.arguments import Argument, spans_of
+from gpulab.lockstep.machine.byte_meter import ByteMeter
 from gpulab.lockstep.machine.program import Program
 from gpulab.lockstep.machine.threads import Grid
 from gpulab.lockstep.patching import replaced
 
-RunLaunch = Callable[[Program, Grid, list[Argument]], None]
+RunLaunch = Callable[..., None]  # takes a program, its grid and its arguments, and a `byte_meter` by name
 StandIn = tuple[object, str, Callable[..., Any]]  # an owner, the name of its function, and what replaces that
 
 
@@ -47,17 +53,45 @@ patches, patching = contextlib.ExitStack(), threading.Lock()
 triton_is_patched = threading.Event()
 
 
+def check_on_the_cpu(kernel: str, name: str, argument: object) -> None:
+    if isinstance(argument, torch.Tensor) and (has_no_memory(argument) or argument.device.type != "cpu"):
+        place = f"on {argument.device}" if argument.is_meta or not has_no_memory(argument) else "fake"
+        cure = "Pass a small real one" if has_no_memory(argument) else "Move it with .cpu()"
+        raise ValueError(f"{kernel}: lockstep runs on CPU tensors, but {name} is {place}. {cure}")
+
+
+def byte_meter_for(program: Program, arguments: list[Argument]) -> ByteMeter:
+    """A `__device__` variable is an array too."""
+    addresses, variables = program.operands.addresses, program.listing.variables.items()
+    own = [(addresses[name], addresses[name] + each.size) for name, each in variables if each.space == "global"]
+    return ByteMeter([*spans_of(arguments), *own])
+
+
 def launch(program: Program, grid: Grid, arguments: list[Argument]) -> None:
     """Run and count a kernel in this thread's lockstep."""
-    takeover = RUNNING.get()
+    takeover, byte_meter = RUNNING.get(), byte_meter_for(program, arguments) if LEDGERS.get() else None
     with takeover.one_at_a_time:  # `asyncio.to_thread` lends it to other threads
-        takeover.run(program, grid, arguments)
+        takeover.run(program, grid, arguments, byte_meter=byte_meter)
+        if byte_meter is None:
+            note_uncounted(program.name, ON_ANOTHER_THREAD)
+        else:
+            for ledger in LEDGERS.get():
+                ledger.by_name[program.name] += byte_meter.moved()
+
+
+def note_passing_launch(kernel: object = None, *rest: object) -> None:
+    """A kernel keeps its Python function as `func` in Warp, and as `fn` in Triton. Other calls launch nothing."""
+    if inspect.isfunction(function := getattr(kernel, "func", None) or getattr(kernel, "fn", None)):
+        note_uncounted(function.__name__, ON_ANOTHER_THREAD)
 
 
 def only_in_lockstep(stand_in: Callable[..., Any], original: Callable[..., Any]) -> Callable[..., Any]:
     def either(*args: object, **options: object) -> Any:
         __tracebackhide__ = True
-        return (stand_in if RUNNING.get() else original)(*args, **options)
+        if RUNNING.get():
+            return stand_in(*args, **options)
+        note_passing_launch(*args)
+        return original(*args, **options)
 
     return either
 

@@ -18,11 +18,13 @@ from gpulab.workbook.measure.profiling import breakdown
 from gpulab.workbook.measure.report import note
 from gpulab.workbook.measure.results import load_results, recorded
 from gpulab.workbook.measure.timing import compare, copy_bandwidth, sweep
+from gpulab.workbook.measure.traffic import bytes_moved
 from gpulab.workbook.session import start
 
 __all__ = [
     "Table",
     "breakdown",
+    "bytes_moved",
     "check_ball_pairs",
     "check_ball_query",
     "check_close",

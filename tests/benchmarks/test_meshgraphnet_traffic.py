@@ -1,6 +1,7 @@
 """The count on fake tensors agrees with sums worked out from the shapes, and with the real libraries on real ones."""
 
 import functools
+from collections import Counter
 
 import pytest
 import torch
@@ -9,7 +10,7 @@ from gpulab.benchmarks.meshgraphnet_traffic import DglInTorch, both_passes, by_k
 from gpulab.models import message_passing
 from gpulab.models.meshgraphnet import make_mlp
 from gpulab.workbook.data.geometry import cylinder_mesh
-from gpulab.workbook.measure.traffic import bytes_by_op, bytes_moved
+from gpulab.workbook.measure.traffic import Traffic, bytes_by_op
 
 NODES, EDGES = 200_000, 1_200_000
 counted = functools.cache(functools.partial(step_bytes, layers=1))
@@ -47,7 +48,10 @@ def test_the_copy_of_dgls_block_has_its_values_and_moves_its_bytes():
         results.append([total, *torch.autograd.grad(total.square().sum(), [x, e])])
 
     for kind in (message_passing.DglGraph, DglInTorch):
-        moved.append(bytes_moved(functools.partial(run, kind(mesh.edge_index, nodes, 1))))
+        graph = kind(mesh.edge_index, nodes, 1)
+        with Traffic(Counter()) as traffic:  # torch's ops alone, since `bytes_moved` refuses DGL's kernels
+            run(graph)
+        moved.append(traffic.by_op.total())
     torch.testing.assert_close(*results, rtol=1e-3, atol=1e-3)
     unseen = (edges + nodes + 2 * edges) * 128 * 4  # DGL's sum, and the gather that is its gradient
     assert moved[1] - moved[0] == pytest.approx(unseen, rel=0.05)

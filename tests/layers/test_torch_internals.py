@@ -225,6 +225,53 @@ def test_custom_ops(internals):
         assert internals.custom_op_body(op) is body
 
 
+def test_a_custom_ops_kernel_for_a_device(internals):
+    def body(x: torch.Tensor) -> torch.Tensor:
+        return -x
+
+    op, x = torch.library.custom_op("internals_test::by_device", body, mutates_args=()), torch.ones(())
+    op.register_kernel("cuda", lambda x: 2 * x)
+    with relying_on("CustomOpDef._backend_fns"):
+        assert [internals.custom_op_kernel(op, torch.device(kind))(x) for kind in ("cpu", "cuda")] == [-1, 2]
+
+
+def test_a_mode_that_only_watches_is_no_tracer(internals):
+    class Tracer(internals.TorchDispatchMode):
+        pass
+
+    class Watcher(Tracer):
+        only_watches = True
+
+    x = torch.ones(1)
+    with relying_on("torch.utils._python_dispatch._get_current_dispatch_mode_stack"), Watcher():
+        assert internals.holds_real_values(x)
+        with Tracer():
+            assert not internals.holds_real_values(x)
+
+
+def test_tensors_without_memory(internals):
+    with relying_on("torch._subclasses.FakeTensor"):
+        with internals.fake_tensors():
+            fake = torch.ones(1)
+        tensors = fake, torch.ones(1, device="meta"), torch.ones(1)
+        assert list(map(internals.has_no_memory, tensors)) == [True, True, False]
+
+
+def test_compiled_code_is_announced(internals):
+    def double(x):
+        return 2 * x
+
+    names, compiled = [], torch.compile(double, backend="aot_eager")
+    y = compiled(torch.ones(1, requires_grad=True))
+    with relying_on("torch._dynamo.eval_frame._callback_from_stance"), internals.before_compiled_code(names.append):
+        torch.compiler.disable(double)(y)
+        assert not names
+        y.backward()
+        assert set(names) == {"the backward pass of a compiled function"}
+        compiled(torch.ones(1, requires_grad=True))
+        assert names[-1] == "the compiled double"
+
+
 def test_tree_leaves(internals):
     with relying_on("torch.utils._pytree.tree_leaves"):
         assert internals.tree_leaves([1, (2, {"key": [3]})]) == [1, 2, 3]

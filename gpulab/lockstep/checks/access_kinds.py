@@ -16,8 +16,8 @@ CLASHES: dict[Kind, tuple[Kind, ...]] = {
 class Access:
     """What an instruction does to memory. Its `verb` is "reads", "writes" or "atomically updates"."""
 
-    def __init__(self, verb: str, line: SourceLine, opcode: str = "") -> None:
-        self.verb, self.line = verb, line
+    def __init__(self, verb: str, line: SourceLine, opcode: str = "", is_gather: bool = False) -> None:
+        self.verb, self.line, self.is_gather = verb, line, is_gather
         words = set(opcode.split("."))
         self.kind: Kind = "atomic"
         if verb == "reads":

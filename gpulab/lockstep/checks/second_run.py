@@ -13,6 +13,7 @@ from gpulab.lockstep.checks.doubts import DOUBTS, Doubts
 from gpulab.lockstep.checks.index_marks import DIVISION_ADVICE
 from gpulab.lockstep.counts import KernelRecord
 from gpulab.lockstep.machine.arguments import Argument, Array, span_with, spans_of
+from gpulab.lockstep.machine.byte_meter import ByteMeter
 from gpulab.lockstep.machine.memory import bytes_at
 from gpulab.lockstep.machine.program import Program
 from gpulab.lockstep.machine.ptx import Listing
@@ -76,12 +77,13 @@ def attempt(
     max_steps: int,
     doubts: Doubts,
     records: dict[str, KernelRecord] | None = None,
+    byte_meter: ByteMeter | None = None,
 ) -> Exception | None:
     """Run with every check, and return the fault that ends the launch, if one does."""
     records = collections.defaultdict(functools.partial(KernelRecord, -1)) if records is None else records
     token = DOUBTS.set(doubts)
     try:
-        run_launch(program, grid, arguments, records, True, max_steps)
+        run_launch(program, grid, arguments, records, True, max_steps, byte_meter)
     except FAULTS as fault:
         return fault
     finally:
@@ -127,12 +129,17 @@ def settle_divisions(
 
 
 def run_checked(
-    program: Program, grid: Grid, arguments: list[Argument], records: dict[str, KernelRecord], max_steps: int
+    program: Program,
+    grid: Grid,
+    arguments: list[Argument],
+    records: dict[str, KernelRecord],
+    max_steps: int,
+    byte_meter: ByteMeter | None,
 ) -> None:
     if program.mistake:
         raise RuntimeError(program.mistake)
     before, doubts = Snapshot(program, arguments), Doubts()
-    fault = attempt(program, grid, arguments, max_steps, doubts, records)
+    fault = attempt(program, grid, arguments, max_steps, doubts, records, byte_meter)
     if isinstance(program, WarpProgram):
         arrays = [array for argument in arguments for array in argument.arrays]
         needs_its_axis = isinstance(fault, IndexError) and any(len(array.shape) > 1 for array in arrays)

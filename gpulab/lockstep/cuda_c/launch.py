@@ -38,8 +38,9 @@ def device_for(name: str, args: Sequence[object], in_lockstep: bool) -> torch.de
     if not devices and not in_lockstep and torch.cuda.is_available():
         return torch.device("cuda", torch.cuda.current_device())
     device = devices.pop() if devices else torch.device("cpu")
-    if in_lockstep and device.type != "cpu":
-        raise ValueError(f"lockstep runs on CPU tensors, but {name} got them on {device}. Move them with .cpu()")
+    if in_lockstep:
+        for number, arg in enumerate(args, 1):
+            takeover.check_on_the_cpu(name, f"argument {number}", arg)
     if not in_lockstep and device.type != "cuda":
         raise ValueError(f"{name} needs CUDA tensors. To run it on the CPU, call it inside `with lockstep():`")
     return device

@@ -57,7 +57,7 @@ def reach(
 def load(instruction: Instruction, operands: Operands, space: str | None, kind: str) -> Step:
     read_address = operands.address_reader(instruction.operands[1], space)
     writers = [operands.writer(register, kind) for register in parts_of(instruction.operands[0])]
-    access, dtype = Access("reads", instruction.line, instruction.opcode), TYPES[kind]
+    access, dtype = Access("reads", instruction.line, instruction.opcode, instruction.is_gather), TYPES[kind]
 
     def step(lanes: Lanes) -> None:
         values = np.empty((len(writers), len(lanes.threads)), dtype)

@@ -32,7 +32,8 @@ def copy_step(instruction: Instruction, operands: Operands) -> Step | None:
     read_target, read_source = operands.address_reader(target, "shared"), operands.address_reader(source, "global")
     width = literal_bits(sizes[0])
     read_size = size_reader(sizes[-1], operands, width)
-    reads, writes = Access("reads", instruction.line), Access("writes", instruction.line)
+    reads = Access("reads", instruction.line, is_gather=instruction.is_gather)
+    writes = Access("writes", instruction.line)
 
     def step(lanes: Lanes) -> None:
         values = np.zeros((len(lanes.threads), width), BYTE)

@@ -95,3 +95,7 @@ def count(lanes: Lanes, parts: list[Part], addresses: np.ndarray, width: int, ac
             count_atomics(lanes, lanes.warps[chosen], addresses[chosen], access, merged)
         elif access.verb == "reads":
             watch_load(lanes, addresses, width, access)
+    if byte_meter := lanes.wave.launch.byte_meter:
+        for region, chosen in parts:
+            if region.space == "global":
+                byte_meter.add(lanes.warps[chosen], lanes.blocks[chosen], addresses[chosen] - region.tag, width, access)

@@ -23,6 +23,7 @@ from gpulab.lockstep.instructions.printing import print_step
 from gpulab.lockstep.instructions.reductions import reduction_step
 from gpulab.lockstep.instructions.tensor_cores import tensor_core_step
 from gpulab.lockstep.machine.flow import JUMPS, Stretch, in_lockstep_order, waits_for_others
+from gpulab.lockstep.machine.gathers import mark_gathers
 from gpulab.lockstep.machine.memory import SHARED_WINDOW
 from gpulab.lockstep.machine.merging import mark_merged_atomics
 from gpulab.lockstep.machine.ptx import Instruction, Listing
@@ -178,6 +179,7 @@ class Program:
         self.long_lived: set[str] = set()  # registers that a passage reads before it writes them
         mark_first_loads(listing.instructions)
         mark_merged_atomics(listing.instructions)
+        mark_gathers(listing.instructions)
         self.passages = [self.prepare(stretch) for stretch in in_lockstep_order(listing.instructions)]
         for passage in self.passages:
             passage.results &= self.long_lived

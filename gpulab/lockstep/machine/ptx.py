@@ -36,6 +36,7 @@ class Instruction:
     line: SourceLine = SourceLine("", 0)
     is_ours: bool = False  # added for a check, and so not counted
     is_merged: bool = False  # an atomic that the assembler makes once for a warp
+    is_gather: bool = False  # a read whose address comes from data
 
 
 @dataclass

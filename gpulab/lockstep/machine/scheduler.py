@@ -11,6 +11,7 @@ import numpy as np
 from gpulab.lockstep.checks.races import RaceFinder
 from gpulab.lockstep.counts import KernelRecord, Moment
 from gpulab.lockstep.machine.arguments import Argument, pointers_in, redirected
+from gpulab.lockstep.machine.byte_meter import ByteMeter
 from gpulab.lockstep.machine.flow import EXIT
 from gpulab.lockstep.machine.memory import SPACING, Memory, ProcessMemory, Region, variable_region
 from gpulab.lockstep.machine.meter import Meter
@@ -53,6 +54,8 @@ class Scheduler:
         work.instructions += int(self.issued.sum())
         work.longest_warp = max(work.longest_warp, int(self.issued.max()))
         self.wave.launch.meter.end_wave()
+        if byte_meter := self.wave.launch.byte_meter:
+            byte_meter.end_wave()
 
     def settle(self) -> None:
         self.issued[self.lanes.warps] += self.issued_lately  # once for a warp, however often it is named
@@ -142,6 +145,7 @@ def run_launch(
     records: dict[str, KernelRecord],
     check: bool,
     max_steps: int,
+    byte_meter: ByteMeter | None = None,
 ) -> None:
     variables, addresses = dict(program.listing.variables), program.operands.addresses
     first_tag = max([SPACING, *addresses.values()]) + SPACING
@@ -159,7 +163,7 @@ def run_launch(
     races = RaceFinder(grid.blocks * grid.padded_block, grid.padded_block) if check else None
     seen, real = ([pointer for _, pointer in pointers_in(each)] for each in (passed, arguments))
     meter = Meter(grid.blocks, zip(seen, real, strict=True))
-    launch = Launch(program.name, grid, records[program.name], meter, races, null_arrays)
+    launch = Launch(program.name, grid, records[program.name], meter, races, null_arrays, byte_meter)
     launch.record.whole.launches += 1
     launch.record.whole.threads += grid.blocks * grid.block_dim
     blocks_at_once = grid.team * max(1, WAVE_WARPS * WARP // grid.padded_block // grid.team)

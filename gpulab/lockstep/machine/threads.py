@@ -9,6 +9,7 @@ import numpy as np
 
 from gpulab.lockstep.checks.races import RaceFinder
 from gpulab.lockstep.counts import KernelRecord
+from gpulab.lockstep.machine.byte_meter import ByteMeter
 from gpulab.lockstep.machine.memory import Memory
 from gpulab.lockstep.machine.meter import Meter
 from gpulab.lockstep.machine.source_lines import SourceLine
@@ -62,6 +63,7 @@ class Launch:
     meter: Meter
     races: RaceFinder | None
     null_arrays: dict[str, int]  # those that are empty or None, with their first strides
+    byte_meter: ByteMeter | None  # only for `bytes_moved`
 
 
 def special_registers(grid: Grid, threads: np.ndarray) -> dict[str, np.ndarray]:

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from gpulab.layers.torch_internals import tree_leaves
 from gpulab.lockstep import takeover
 from gpulab.lockstep.machine.arguments import POINTER_BYTES, Argument, Array
 from gpulab.lockstep.machine.program import Program
@@ -45,8 +46,6 @@ def arguments_in(name: str, kind: Any, value: Any) -> Iterator[Argument]:
     elif kind == "constexpr":
         return
     elif isinstance(tensor, torch.Tensor):
-        if tensor.device.type != "cpu":
-            raise ValueError(f"lockstep runs Triton kernels on CPU tensors, but {name} is on {tensor.device}")
         yield Argument.of(name, tensor)
     elif value is None:  # for a parameter that is annotated as a pointer
         yield Argument(bytes(POINTER_BYTES), [Array(name, 0, (0,), (0,), 1)])
@@ -80,6 +79,9 @@ def values_by_name(function: Any, args: tuple[Any, ...], options: dict[str, Any]
 
 
 def run(name: str, kernel: Any, shape: tuple[int, ...], values: dict[str, Any], options: dict[str, Any]) -> None:
+    for key, value in values.items():
+        for part in tree_leaves(value):
+            takeover.check_on_the_cpu(name, key, internals.tensor_in(part))
     for_compiler = {key: value for key, value in options.items() if key not in values}
     try:
         request = Request(kernel, tuple(values.values()), for_compiler)

@@ -22,6 +22,10 @@ from gpulab.lockstep.warp_kernels.signatures import annotation_error
 DEFAULT_BLOCK_DIM, MAX_BLOCK_DIM = 256, 1024  # on CUDA
 TAPED_BLOCK_DIM = 6  # its place in what a tape records of a launch
 CALL = re.compile(r"wp::(?P<name>\w+)(<.*>)?\((?P<operands>((\*\(var_\w+\)|var_\w+)(, )?)+)")
+NATIVE_WORK = re.compile(
+    r"wp_(mem(set|tile|cpy)|array_(copy|fill|sum|inner|scan)|(radix|segmented)_sort|runlength|bsr|hash_grid_update"
+    r"|(bvh|mesh)_(create|refit|rebuild)|volume_\w*from|cuda_(launch_kernel|graph_launch)|apic_cpu_replay)\w*"
+)
 kept: weakref.WeakKeyDictionary[wp.Kernel, tuple[object, dict[object, Any]]] = weakref.WeakKeyDictionary()
 load_numbers = itertools.count(step=10**6)
 
@@ -314,6 +318,12 @@ def block_dim_on_cuda(device: object, block_dim: int | None, **options: object) 
     if block_dim is not None and block_dim > MAX_BLOCK_DIM:
         raise ValueError(f"block_dim must be at most {MAX_BLOCK_DIM}, got {block_dim}")
     return DEFAULT_BLOCK_DIM if block_dim is None or block_dim <= 0 else int(block_dim)
+
+
+def native_work() -> list[tuple[object, str]]:
+    """The functions of Warp's C++ library that read or write arrays, each as its owner and its name there."""
+    core, cpu = context.runtime.core, wp.get_device("cpu")
+    return [(cpu, "memset"), (cpu, "memtile"), *((core, name) for name in vars(core) if NATIVE_WORK.fullmatch(name))]
 
 
 def stand_ins(invoke: Callable[[wp.Kernel, object, Sequence[Any], bool], None]) -> list[tuple[object, str, Any]]:

@@ -12,6 +12,7 @@ import warp as wp
 
 from gpulab.layers.search.compiling import cache_error
 from gpulab.layers.search.launch import launch_on
+from gpulab.lockstep import takeover
 from gpulab.lockstep.compile_errors import CompileError
 from gpulab.lockstep.warp_kernels import internals
 from gpulab.lockstep.warp_kernels.errors import PARSING, explained, short_errors
@@ -93,6 +94,9 @@ def launch_on_tensors(
             f"{kernel.key} needs tensors, all on one device, got {sorted(map(str, devices))}. "
             "Make each result on its input's device, as in torch.zeros(n, device=points.device)"
         )
+    if takeover.RUNNING.get():
+        for name, arg in zip(declared, args, strict=True):
+            takeover.check_on_the_cpu(kernel.key, name, arg)
     inputs = [
         as_warp_array(arg, kind, f"{kernel.key}'s argument `{name}`") if isinstance(arg, torch.Tensor) else arg
         for arg, (name, kind) in zip(args, declared.items(), strict=True)

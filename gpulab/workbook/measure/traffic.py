@@ -1,92 +1,34 @@
-"""Count the bytes that torch's ops read and write. Without boolean indexing, tensors on the `meta` device will do.
+"""Count the bytes that a function's ops and kernels read and write."""
 
-The count is what each op must touch if it makes one pass over its tensors. It knows nothing of caches, or of an op
-that makes several passes. It does not see kernels that are not torch ops, such as Warp's, Triton's or DGL's.
-An op that is not named below is charged for its whole tensors, even if it changes only a part.
-"""
-
-import math
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from gpulab.layers.torch_internals import TorchDispatchMode, in_backward_pass, schema_of, tree_leaves
+from gpulab.layers.torch_internals import (
+    TorchDispatchMode,
+    custom_op_kernel,
+    custom_op_named,
+    has_no_memory,
+    schema_of,
+    tree_leaves,
+)
+from gpulab.lockstep.ledger import open_ledger, refuse
+from gpulab.lockstep.run import lockstep_if_needed
+from gpulab.workbook.measure.op_bytes import op_bytes
 
-# Ops by name, without the underscore that marks the in-place form.
-FREE = {"_unsafe_view", "empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
-FILLS = {"copy", "fill", "zero", "normal", "uniform", "random", "new_zeros", "new_ones", "new_full"}
-GATHERS = {"index", "index_select", "gather", "take", "embedding"}
-BAGS = {"_embedding_bag", "_embedding_bag_forward_only"}
-ADDING_SCATTERS = {"index_add", "index_reduce", "scatter_add", "scatter_reduce"}
-SCATTERS = ADDING_SCATTERS | {"index_copy", "index_put", "_index_put_impl", "scatter"}
-
-
-def stored_bytes(tensor: torch.Tensor) -> int:
-    """A dimension that is broadcast has a stride of 0, and takes no memory."""
-    if tensor.layout != torch.strided:
-        raise TypeError(f"bytes are counted for dense tensors only, got {tensor.layout}")
-    sizes = [size if stride else min(size, 1) for size, stride in zip(tensor.shape, tensor.stride(), strict=True)]
-    return math.prod(sizes) * tensor.element_size()
-
-
-def bytes_in(values: Iterable[Any]) -> int:
-    """The size of all tensors among `values`. One that appears twice, as in `x * x`, counts once."""
-    tensors = {id(leaf): leaf for leaf in tree_leaves(list(values)) if isinstance(leaf, torch.Tensor)}
-    return sum(stored_bytes(tensor) for tensor in tensors.values())
-
-
-def scattered_values(name: str, arguments: dict[str, Any]) -> int:
-    """How many values a scatter sends to its target."""
-    if "source" in arguments:
-        return arguments["source"].numel()
-    if name.startswith("scatter"):
-        return arguments["index"].numel()
-    index = tuple(slice(None) if part is None else part for part in arguments["indices"])
-    return arguments["self"][index].numel()
-
-
-def scatter_bytes(name: str, in_place: bool, arguments: dict[str, Any]) -> int:
-    target, *others = arguments.values()
-    sent = scattered_values(name, arguments) * target.element_size()
-    adds = name in ADDING_SCATTERS or arguments.get("accumulate")
-    # Autograd's formulas scatter in place, and switch to the copying form only because we are watching.
-    copies = not in_place and not in_backward_pass()
-    return bytes_in(others) + (2 * sent if adds else sent) + (2 * target.nbytes if copies else 0)
-
-
-def op_bytes(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> int:
-    name = op.overloadpacket.__name__.removesuffix("_")
-    if op.is_view or torch.Tag.inplace_view in op.tags or name in FREE:
-        return 0
-    parameters = schema_of(op).arguments
-    arguments = {parameter.name: value for parameter, value in zip(parameters, args, strict=False)} | kwargs
-    changed = [arguments.get(p.name) for p in parameters if p.alias_info and p.alias_info.is_write]
-    outputs = {parameter.name for parameter in parameters if parameter.is_out}
-    inputs = {key: value for key, value in arguments.items() if key not in outputs}
-    if name in SCATTERS:
-        return scatter_bytes(name, schema_of(op).is_mutable and not outputs, inputs)
-
-    written = bytes_in([result, changed])
-    others = list(inputs.values())[1:]
-    if name in GATHERS:
-        return written + bytes_in(others) + written
-    if name in BAGS:  # its other results are bookkeeping, which differs from device to device
-        table = inputs["weight"]
-        rows = inputs["indices"].numel() * table.shape[1] * table.element_size()
-        return rows + bytes_in(others) + result[0].nbytes
-    if name in FILLS or name.endswith("_like"):  # the first argument is not read
-        return bytes_in(others) + written
-    return bytes_in(inputs.values()) + written
+TORCHS_OWN = {"aten", "prims", "profiler", "quantized", "mkldnn", "c10d", "_c10d_functional"}  # namespaces
 
 
 class Traffic(TorchDispatchMode):
-    """While it is active, `by_op` adds up the bytes of every op, under a name such as `aten::addmm`."""
+    """While it is active, it adds the bytes of each of torch's ops to `by_op`, under a name such as `aten::addmm`."""
 
-    def __init__(self) -> None:
+    only_watches = True  # a layer would take any other mode for a tracer, and give up its skin
+
+    def __init__(self, by_op: Counter[str]) -> None:
         super().__init__()
-        self.by_op: Counter[str] = Counter()
+        self.by_op = by_op
 
     def __torch_dispatch__(self, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -94,24 +36,66 @@ class Traffic(TorchDispatchMode):
             return op(*args, **kwargs)
         with self:  # in inference mode, an op such as `reshape` arrives whole, and only its parts tell what it does
             result = op.decompose(*args, **kwargs)
-        if result is NotImplemented:
-            result = op(*args, **kwargs)
-            if moved := op_bytes(op, args, kwargs, result):
-                self.by_op[schema_of(op).name] += moved
+        if result is not NotImplemented:
+            return result
+        if op.namespace not in TORCHS_OWN:
+            return self.look_inside(op, args, kwargs)
+        result = op(*args, **kwargs)
+        if moved := op_bytes(op, args, kwargs, result):
+            self.by_op[schema_of(op).name] += moved
+        return result
+
+    def look_inside(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Run a custom op's body here. Called as an op, it would be hidden from this mode."""
+        name, leaves = schema_of(op).name, tree_leaves([args, kwargs])
+        tensors = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
+        if any(map(has_no_memory, tensors)):
+            refuse(name, "on meta and fake tensors, a custom op gives only its shapes. Pass real CPU tensors")
+        devices = [tensor.device for tensor in tensors] or [leaf for leaf in leaves if isinstance(leaf, torch.device)]
+        device = next((device for device in devices if device.type != "cpu"), torch.device("cpu"))
+        custom_op = custom_op_named(op.name())
+        if custom_op is None or (body := custom_op_kernel(custom_op, device)) is None:
+            refuse(name, f"torch.library.custom_op has given it no body for {device}. Count a version that has one")
+        before = self.by_op.total()
+        with self:
+            result = body(*args, **kwargs)
+        written = tensors if schema_of(op).is_mutable else tree_leaves(result)
+        if self.by_op.total() == before and any(isinstance(each, torch.Tensor) and each.numel() for each in written):
+            refuse(name, "no op or kernel in its body writes its results. Use those in place of NumPy or C++")
         return result
 
 
 def bytes_by_op(function: Callable[[], object]) -> dict[str, int]:
-    """`bytes_moved` for each of torch's ops, largest first."""
-    with Traffic() as traffic:
+    """`bytes_moved` for each of torch's ops and each kernel, by name, largest first."""
+    from gpulab.workbook.measure.unseen import refusing_unseen_kernels  # which needs Warp
+
+    with (
+        lockstep_if_needed(),
+        refusing_unseen_kernels(function),
+        open_ledger() as ledger,
+        torch.autograd.set_multithreading_enabled(False),  # or a GPU's backward pass would leave this thread
+        Traffic(ledger.by_name),
+    ):
         function()
-    return dict(traffic.by_op.most_common())
+    return dict(ledger.by_name.most_common())
 
 
 def bytes_moved(function: Callable[[], object]) -> int:
-    """The bytes that torch's ops read and write in one call of `function`, with any backward pass that it runs.
+    """The bytes that ops and kernels read and write in one call of `function`, with any backward pass that it runs.
+    The count knows nothing of caches.
 
-    A view is free, and a broadcast operand is read once. A gather reads only the rows that it takes, each as often as
-    it takes it. A scatter touches only the rows that it is sent to, and reads them too if it adds.
+    One of torch's ops makes one pass over its tensors, which may be on any device, or fake. A view is free, and a
+    broadcast operand is read once. A gather reads only the rows that it takes, each as often as it takes it. A scatter
+    touches only the rows that it is sent to, and reads them too if it adds. A custom op counts as what its body runs.
+
+    A kernel of Warp, Triton or CUDA C runs in lockstep, on CPU tensors. Each global load and store counts every time
+    that a warp makes it, for the distinct bytes that its active lanes name, and an atomic counts as both. The exception
+    is a broadcast operand, such as a weight: if two or more blocks read an array, and all read the same bytes, those
+    count once for the launch. A read whose address comes from loaded data is a gather, and never gets that discount.
+    Inside `with lockstep()`, that run also checks and counts the kernels. Otherwise nothing checks their indices.
+
+    These raise an error: a kernel on CUDA, meta or fake tensors or on another thread, a custom op whose body is out
+    of sight, `torch.compile`, a replayed graph, and the kernels built into DGL and Warp. These go unnoticed: NumPy, a
+    C++ extension that is not a torch op, torch's ops on another thread, and registers that a kernel spills.
     """
     return sum(bytes_by_op(function).values())
