@@ -123,7 +123,7 @@ class MeshGraphNet(RecordsSettings):
         self.blocks = nn.ModuleList(Block(hidden, norm, activation, aggregation) for _ in range(layers))
         self.decoder = make_mlp(hidden, hidden, outputs, None, activation)
         if backend == "triton":
-            triton_blocks.check_mlp(self.blocks[0].edge_mlp, 3, hidden)
+            triton_blocks.check_mlp(cast(Block, self.blocks[0]).edge_mlp, 3, hidden)
         self._last_graph: tuple[object, torch.Tensor, Graph] | None = None
 
     @classmethod

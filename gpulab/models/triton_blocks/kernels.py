@@ -35,7 +35,9 @@ def vector(vectors: tl.tensor, number: tl.constexpr, WIDTH: tl.constexpr) -> tl.
 
 @triton.jit
 def times(tile: tl.tensor, weight: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
-    return tl.dot(tile.to(weight.dtype), weight, input_precision=PRECISION)
+    """`tile @ weight`, worked out as its transpose. An H100 shares a product among its warps by rows, 16 to a warp,
+    and our tiles have more columns than rows. This way, the backward kernel is predicted to take half the time."""
+    return tl.trans(tl.dot(tl.trans(weight), tl.trans(tile.to(weight.dtype)), input_precision=PRECISION))
 
 
 @triton.jit
@@ -45,7 +47,7 @@ def activate(z: tl.tensor, SILU: tl.constexpr) -> tuple:
         sigmoid = tl.sigmoid(z)
         return z * sigmoid, sigmoid * (1 + z * (1 - sigmoid))
     else:
-        return tl.where(z < 0, 0.0, z), tl.where(z > 0, 1.0, 0.0)  # `tl.maximum` would hide a NaN
+        return tl.maximum(z, 0.0, propagate_nan=tl.PropagateNan.ALL), z > 0
 
 
 @triton.jit

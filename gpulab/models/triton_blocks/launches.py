@@ -66,16 +66,16 @@ def precision_for(dtype: torch.dtype, always_tf32: bool = False) -> str:
     return "tf32x3" if dtype == torch.float32 and not allowed else "tf32"
 
 
-def tile_for(width: int, precision: str) -> dict[str, Any]:
-    """The largest tile that the backward kernel holds without spilling registers."""
-    rows = 16 if precision == "tf32x3" else 32
+def tile_for(width: int, dtype: torch.dtype, precision: str) -> dict[str, Any]:
+    """The largest tile that the backward kernel holds without spilling registers. Each warp takes 16 columns."""
+    rows = 64 if dtype != torch.float32 else 32 if precision == "tf32" else 16
     return {"TILE": rows, "WIDTH": width, "PRECISION": precision, "num_warps": width // 16}
 
 
 def forward(update: Update, eps: float, silu: bool, precision: str) -> torch.Tensor:
     (count, width), dtype = update.rows.shape, update.matrices.dtype
     updated = torch.empty_like(update.rows)
-    tile = tile_for(width, precision)
+    tile = tile_for(width, dtype, precision)
     launch("update_forward", *update, updated, dtype=dtype, count=count, eps=eps, SILU=silu, **tile)
     return updated
 
@@ -85,7 +85,7 @@ def backward(
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor]:
     """The gradients of `rows`, of the first layer's result, of the first three `matrices`, and of `vectors`."""
     (count, width), dtype = update.rows.shape, update.matrices.dtype
-    tile = tile_for(width, precision)
+    tile = tile_for(width, dtype, precision)
     grad_rows = torch.empty_like(update.rows)
     hidden = tuple(torch.empty_like(update.rows, dtype=dtype) for _ in range(2))
     grad_layers = tuple(torch.empty_like(update.rows, dtype=dtype) for _ in range(3))
