@@ -15,7 +15,7 @@ PYTEST := $(BIN)/pytest -n $(WORKERS) --dist loadfile --no-loadscope-reorder
 
 .PHONY: lab install test test-quick test-pretend-gpu gpu-report test-oldest lint hooks site lock notebooks tables
 
-lab: $(VENV)/installed
+lab: $(VENV)/installed $(ENGINE_KERNELS)/installed
 	$(BIN)/gpulab lab . -- $(LAB_FLAGS)
 
 install: $(VENV)/installed $(ENGINE_PYTHON)/installed $(ENGINE_KERNELS)/installed $(PEERS)/installed
@@ -67,7 +67,7 @@ tables: $(VENV)/installed
 
 # Run lessons again and store their outputs: make notebooks LESSONS=notebooks/03_ball_query.ipynb
 LESSONS ?= notebooks/*.ipynb
-notebooks: $(VENV)/installed
+notebooks: $(VENV)/installed $(ENGINE_KERNELS)/installed
 	TQDM_DISABLE=1 $(BIN)/jupyter nbconvert --execute --inplace --coalesce-streams \
 		--ExecutePreprocessor.record_timing=False --ExecutePreprocessor.skip_cells_with_tag=slider $(LESSONS)
 
@@ -83,7 +83,7 @@ $(ENGINE_PYTHON)/installed: $(LOCK) | $(VENV)/installed
 	$(BIN)/python -m pip install --no-compile --no-deps -c $(LOCK) --target $(@D) transformer_engine
 	touch $@
 
-# The wheel that holds its kernels (280 MB), where only lockstep looks: see gpulab/lockstep/engine/source.py.
+# The wheel that holds its kernels (280 MB), for lesson 5. Only lockstep looks there: see gpulab/lockstep/engine/source.py.
 $(ENGINE_KERNELS)/installed: $(LOCK) | $(VENV)/installed
 	rm -rf $(@D)
 	mkdir $(@D)
