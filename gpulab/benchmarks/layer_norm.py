@@ -1,6 +1,7 @@
 """LayerNorm's back ends beside `nn.LayerNorm`, forward and backward, on rows of width 128."""
 
 import importlib
+import sys
 from collections.abc import Callable, Iterator
 from functools import partial
 
@@ -8,7 +9,9 @@ import torch
 
 from gpulab import LayerNorm
 from gpulab.benchmarks.runner import Workload
+from gpulab.layers.layer_norm.backends import named_fault
 from gpulab.lockstep import lockstep
+from gpulab.lockstep.warp_kernels.llvm import has_nvrtc
 from gpulab.workbook.measure.timing import Contenders
 
 SMALL_CALLS = 100  # one call is too short to time
@@ -24,6 +27,14 @@ def why_untimed(backend: str, device: torch.device) -> str | None:
     except RuntimeError as error:
         return str(error)
     return None
+
+
+def why_uncounted(backend: str) -> str | None:
+    """Why lockstep cannot run a back end's kernels on this machine, and what to do about it; None if it can."""
+    if sys.platform != "linux" or not has_nvrtc():
+        return "these kernels need Linux, where make lab installs them"
+    with lockstep(check=False):
+        return named_fault(backend, torch.nn.LayerNorm(128), torch.ones(1, 128))
 
 
 def bare_layer_norm(width: int, device: torch.device) -> torch.nn.Module:

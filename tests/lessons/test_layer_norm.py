@@ -3,9 +3,11 @@ import scipy.stats
 import torch
 
 from gpulab import workbook as wb
-from tests.engine_on_cpu import engine_on_cpu
-from tests.helpers import ROOT
-from tests.lessons.answers import LESSONS, assert_slip_is_named, assert_solved
+from gpulab.benchmarks.layer_norm import why_uncounted
+from gpulab.lockstep.engine import source as engine_source
+from tests.engine_on_cpu import engine_on_cpu, needs_kernels
+from tests.helpers import ROOT, run_python
+from tests.lessons.answers import LESSONS, assert_slip_is_named, assert_solved, run_cell
 
 BY_EACH_LANE = "for column in range(lane, 40, 32):\n        y[row, column] = x[row, column] * scale"
 SLIPS = [  # the exercise, a part of its solution, a slip in its place, and words that must name the slip
@@ -44,16 +46,70 @@ def test_a_slip_is_named(tmp_path, name, right, wrong, words):
     assert_slip_is_named(tmp_path, name, right, wrong, words)
 
 
-def test_the_cell_that_calls_transformer_engine_fits_its_real_python(monkeypatch, capsys):
-    """Without a GPU, nbval takes the cell's other branch."""
-    cells = [cell.source for cell in LESSONS[ROOT / "notebooks/05_layer_norm.ipynb"].cells if cell.cell_type == "code"]
+def cell_with(words):
+    lesson = LESSONS[ROOT / "notebooks/05_layer_norm.ipynb"]
+    (cell,) = [cell for cell in lesson.cells if cell.cell_type == "code" and words in cell.source]
+    return cell
+
+
+@pytest.fixture
+def names():
+    """What the lesson's earlier cells define, apart from its kernels."""
     names = {"torch": torch, "nn": torch.nn, "scipy": scipy, "wb": wb, "WIDTH": 128, "EPS": 1e-5, "ROWS": 4}
-    names |= {"device": torch.device("cpu")}
-    (profile,) = [cell for cell in cells if "def module_gradients" in cell]
-    exec(profile.partition("groups =")[0], names)
-    monkeypatch.setattr("gpulab.benchmarks.layer_norm.why_untimed", lambda backend, device: None)
+    names |= {"device": torch.device("cpu"), "display": print, "runs": {}}
+    exec(cell_with("def module_gradients").source.partition("groups =")[0], names)
+    for words in ("def with_scipy", "def check_backward"):
+        exec(cell_with(words).source, names)
+    return names
+
+
+def test_the_cell_that_calls_transformer_engine_fits_its_real_python(names, capsys):
+    """Without a GPU, nbval takes the cell's other branch."""
     with engine_on_cpu():
-        for words in ("def with_scipy", "def check_backward", "te.LayerNorm("):
-            (cell,) = [cell for cell in cells if words in cell]
-            exec(cell, names)
+        exec(cell_with("te.LayerNorm(").source, names | {"why_untimed": lambda backend, device: None})
     assert "Transformer Engine agrees" in capsys.readouterr().out
+
+
+def test_the_sum_by_columns_is_predicted_on_four_processors_at_any_number_of_rows(cuda_compiler, tmp_path, names):
+    sample = names["sample"]
+    names |= {"means": sample.mean(1), "scales": 1 / sample.std(1, correction=0), "MESH_ROWS": 1_200_000}
+    source = "\n".join(cell_with(words).source for words in ("def sum_by_columns", "STEP_BYTES ="))
+    results = run_cell(tmp_path, source, names)
+    row_bytes = 2 * 128 * 4 + 2 * 4  # of x and dy, the mean and the scale
+    assert results["seconds_a_row"] == pytest.approx(row_bytes / (3350e9 * 4 / 132), rel=0.01)
+
+
+@needs_kernels
+def test_the_lesson_leaves_nothing_out_here_or_in_its_stored_outputs(cuda_compiler):
+    """nbval does not compare notes, so it would pass either way."""
+    assert why_uncounted("transformer_engine") is None and why_uncounted("triton") is None
+    assert str(cell_with("why_uncounted(backend)").outputs).count("agree with float64") == 2
+    assert "gradients agree" in str(cell_with("torch.compile(").outputs)
+
+
+@needs_kernels
+def test_without_the_wheel_the_lesson_gives_the_command_and_goes_on(monkeypatch, names, capsys):
+    monkeypatch.setattr(engine_source, "WHEELS", ("not_installed",))
+    engine_source.engine_headers.cache_clear()
+    exec(cell_with("many_rows =").source.replace("30_000", "8"), names)
+    exec(cell_with("why_uncounted(backend)").source.replace(', (OURS, "triton")', ""), names)
+    exec(cell_with("stage_two =").source.replace("figures.show_engine_plan()", ""), names)
+    assert "Run pip install --no-deps" in capsys.readouterr().out and not names["runs"]
+
+
+def test_on_a_mac_no_command_is_offered_that_cannot_work(monkeypatch):
+    monkeypatch.setattr("gpulab.benchmarks.layer_norm.has_nvrtc", lambda: False)
+    assert all("need Linux" in why_uncounted(backend) for backend in ("transformer_engine", "triton"))
+
+
+def test_without_a_cpp_compiler_the_lesson_says_so_and_goes_on(monkeypatch, tmp_path):
+    monkeypatch.setenv("CXX", str(tmp_path / "no-compiler"))
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
+    start = """
+import torch
+from gpulab import workbook as wb
+EPS, (x, dy), (weight, bias) = 1e-5, torch.randn(2, 4, 128), torch.randn(2, 128)
+"""
+    functions = [cell_with(words).source.partition("\n\n")[0] for words in ("def separate_ops", "def gradients")]
+    printed = run_python("\n".join([start, *functions, cell_with("torch.compile(").source]))
+    assert "torch.compile cannot run here" in printed and "C++ compiler" in printed

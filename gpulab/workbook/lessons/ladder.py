@@ -1,7 +1,7 @@
 """The end of a ladder of kernels: each rung's measured time beside its counted GPU work, and a predicted time."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 import matplotlib.pyplot as plt
 from matplotlib.axes import Axes
@@ -19,13 +19,14 @@ NOT_COUNTED, NOT_PREDICTED = "not counted", "not predicted"
 def show_ladder(
     timings: Timings,
     work: Mapping[str, Counts],
-    per: tuple[int, str],
+    per: tuple[int | Mapping[str, int], str],
     caption: str = "",
     *,
     predicted: Mapping[str, float] | None = None,
     predicted_for: str = "an H100",
 ) -> Table:
     """Draw the figure, and return the table. `per` says what the counted runs worked on, as in `(512, "query")`.
+    Where the runs differ in size, it has the number for each name in `work`.
 
     A rung may be missing from `work`. One that has sectors and no instructions, as torch's ops do, shows those alone.
     `predicted` adds a panel of seconds by rung. `predicted_for` names their GPU, and their size if that differs.
@@ -34,11 +35,13 @@ def show_ladder(
         raise ValueError(f"work and predicted must name rungs of the timings, {timings.names}, got {unknown}")
     if not any(measurement.status == "ok" for measurement in timings.measurements):
         raise ValueError(f"none of the rungs {timings.names} ran, so there is nothing to show")
-    items, item = per
+    size, item = per
+    size_of = {name: size[name] if isinstance(size, Mapping) else size for name in work}
+    sizes = [size_of.get(name, 1) for name in timings.names]  # the others have no counts to divide
     rungs = [timings[name] for name in timings.names]
     counts = [work.get(name, Counts()) for name in timings.names]
-    instructions = [c.instructions / items for c in counts]
-    sectors = [(c.load_sectors + c.store_sectors) / items for c in counts]
+    instructions = [c.instructions / items for c, items in zip(counts, sizes, strict=True)]
+    sectors = [(c.load_sectors + c.store_sectors) / items for c, items in zip(counts, sizes, strict=True)]
 
     height = 1.7 + 0.38 * len(rungs)
     panels = plt.subplots(1, 4 if predicted else 3, figsize=(12 if predicted else 11, height), sharey=True)[1]
@@ -56,7 +59,8 @@ def show_ladder(
     header = ["rung", "median time", "middle half", "speed-up", f"instructions per {item}", "active lanes"]
     header += [f"sectors per {item}", f"atomics per {item}"]
     rows = [
-        [rung.name, *time_cells(rung, first), *count_cells(c, items)] for rung, c in zip(rungs, counts, strict=True)
+        [rung.name, *time_cells(rung, first), *count_cells(c, items)]
+        for rung, c, items in zip(rungs, counts, sizes, strict=True)
     ]
 
     if predicted:
@@ -107,3 +111,19 @@ def count_cells(counts: Counts, items: int) -> list[str]:
         format_number(sectors / items),
         format_number(counts.atomics / items),
     ]
+
+
+def verdict(timings: Timings, name: str, rivals: Iterable[str]) -> str:
+    """How one rung fared against those of its rivals that ran. It is a tie where their middle halves overlap."""
+    rung = timings[name]
+    if rung.status != "ok":
+        return f"{name} was not timed: {rung.reason or rung.status}"
+    results = []
+    for rival in (timings[other] for other in rivals if timings[other].status == "ok"):
+        if rung.quartiles[1] < rival.quartiles[0]:
+            results.append(f"beats {rival.name} ({rival.median / rung.median:.2f}x as fast)")
+        elif rival.quartiles[1] < rung.quartiles[0]:
+            results.append(f"loses to {rival.name} ({rung.median / rival.median:.2f}x as slow)")
+        else:
+            results.append(f"ties with {rival.name}")
+    return f"Measured in this run, {name} {'; '.join(results)}."

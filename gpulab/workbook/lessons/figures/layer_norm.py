@@ -37,24 +37,6 @@ def show_sectors(per_row: Mapping[str, float], least: float) -> None:
     show("The forward pass in float32, counted: the kernels in lockstep, and torch's ops from their bytes.")
 
 
-def show_busy_processors(processors: int) -> None:
-    axes = plt.subplots(figsize=(8, 3.2))[1]
-    widths = 2 ** np.arange(6, 15)
-    busy = np.minimum(widths // LANES, processors)
-    axes.semilogx(widths, busy, "o-", label="a block for every 32 columns")
-    axes.axhline(processors, color="black", linestyle="--", label=f"all {processors} processors")
-    arrow = {"arrowstyle": "->"}
-    axes.annotate(
-        f"a mesh model: {busy[1]}", (widths[1], busy[1]), (0, 40), textcoords="offset points", arrowprops=arrow
-    )
-    axes.annotate("a language model", (widths[6], busy[6]), (10, -45), textcoords="offset points", arrowprops=arrow)
-    axes.set_xticks(widths, [f"{width:,}" for width in widths])
-    axes.minorticks_off()
-    axes.set(xlabel="width of a row", ylabel="processors with any work", ylim=(0, 1.05 * processors))
-    axes.legend(loc="upper left", bbox_to_anchor=(0, 0.9))
-    show(f"Predicted by counting blocks, for a GPU with {processors} processors. Nothing here is measured.")
-
-
 def draw_row(axes: Axes, left: float, top: float, color: str, cell_width: float, alpha: float = 0.6) -> None:
     """A row of 128 values, with a box for each lane's share."""
     for lane in range(LANES):
@@ -91,8 +73,10 @@ def draw_two_stages(axes: Axes) -> None:
             draw_arrow(axes, (LANES + 0.3, middle), (left - 0.3, top + 0.5), COLORS[block])
     draw_arrow(axes, (left + width / 2, 13.2), (left + width / 2, result_top - 0.3), "black")
     draw_row(axes, left, result_top, "#444444", width / LANES)
-    axes.text(left + width / 2, 8.8, "Stage one: each block\nsums its own rows", ha="center", fontweight="bold")
-    axes.text(left + width / 2 + 0.7, 16.7, "Stage two:\nadd the blocks", fontweight="bold")
+    axes.text(left + width / 2, 7.6, "Stage one: each block\nsums its own rows", ha="center", fontweight="bold")
+    axes.text(left + width / 2, 8.8, "ln_bwd_general_kernel", ha="center", fontsize=8)
+    axes.text(left + width / 2 + 0.7, 16.2, "Stage two:\nadd the blocks", fontweight="bold")
+    axes.text(left + width / 2 + 0.7, 17.4, "ln_bwd_finalize_general_kernel", fontsize=8)
     axes.text(left + width / 2, result_top + 2.2, "the weight's gradient", ha="center")
 
 
@@ -100,9 +84,9 @@ def show_engine_plan() -> None:
     axes = plt.subplots(figsize=(10, 5))[1]
     draw_input_rows(axes)
     draw_two_stages(axes)
-    axes.set(xlim=(-12, 64), ylim=(TURNS * BLOCKS * WARPS + 2, -3))
+    axes.set(xlim=(-12, 70), ylim=(TURNS * BLOCKS * WARPS + 2, -3))
     axes.axis("off")
     show(
-        f"A diagram of Transformer Engine's backward pass, drawn from its source with {BLOCKS} blocks, where a GPU "
-        "runs hundreds. The forward pass divides the rows in the same way. Nothing here is measured."
+        f"A diagram of Transformer Engine's backward pass, drawn from its source with {BLOCKS} blocks, where an H100 "
+        "runs over a thousand. The forward pass divides the rows in the same way. Nothing here is measured."
     )
