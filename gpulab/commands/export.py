@@ -117,7 +117,8 @@ def only_needed(source: Source, needed: set[str]) -> Source:
         if defined_names([node]) & needed:
             needed = needed | used_names(node)
         else:
-            del lines[node.lineno - 1 : node.end_lineno]
+            first = min(part.lineno for part in [node, *getattr(node, "decorator_list", [])])
+            del lines[first - 1 : node.end_lineno]
     return source._replace(code=re.sub(r"\n{4,}", "\n\n\n", "".join(lines)).strip())
 
 

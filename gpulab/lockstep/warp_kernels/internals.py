@@ -305,7 +305,9 @@ class Unbuilt:
 
 def load_nothing(module: wp.Module, device: Any, block_dim: int | None = None, *rest: Any, **options: Any) -> Unbuilt:
     if not wp.get_device(device).is_cpu:
-        raise ValueError(f"lockstep runs on CPU tensors, got a launch on {device}. Move the inputs with .cpu()")
+        raise ValueError(
+            f"lockstep runs on CPU tensors, got a launch from {module.name} on {device}. Move the inputs with .cpu()"
+        )
     try:
         module.get_module_hash()  # which also reads from each kernel how many dimensions it has
     except Exception:  # one of the kernels has a mistake, which is for its own launch to report
