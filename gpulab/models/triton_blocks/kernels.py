@@ -128,7 +128,7 @@ def update_forward(
 def store_column_sums(partial_sums: tl.tensor, number: tl.constexpr, tile: tl.tensor, WIDTH: tl.constexpr) -> None:
     """Stage one of a vector's gradient. Each program has a copy of `vectors` to itself, so it needs no atomics."""
     start = (tl.program_id(0).to(tl.int64) * 5 + number) * WIDTH
-    tl.store(partial_sums + start + tl.arange(0, WIDTH), tl.sum(tile, 0))
+    tl.store(partial_sums + start + tl.arange(0, WIDTH), tl.sum(tile.to(tl.float32), 0))
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -170,9 +170,10 @@ def update_backward(
     normalized, inverse_std = standardize(linear(second, matrices, vectors, 2, WIDTH, PRECISION), live, eps, WIDTH)
 
     # An edge's new row went two ways: on to the next block, and into its destination's sum.
-    upstream = tl.load(grad_updated + place, live, 0.0).to(tl.float32)
+    upstream = tl.load(grad_updated + place, live, 0.0)
     if source is not None:
-        upstream += tl.load(grad_incoming + tl.load(destination + row, live, 0) * WIDTH + column, live, 0.0)
+        node = tl.load(destination + row, live, 0)
+        upstream += tl.load(grad_incoming + node * WIDTH + column, live, 0.0)
 
     # Back through the norm, as in lesson 5.
     store_column_sums(partial_sums, 4, upstream, WIDTH)
