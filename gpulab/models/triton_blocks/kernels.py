@@ -16,10 +16,20 @@ import triton.language as tl
 
 
 @triton.jit
-def tile_of(count: int, TILE: tl.constexpr, WIDTH: tl.constexpr) -> tuple:
-    """This program's rows, the columns, and which rows exist. int64 keeps offsets right past 2^31 values."""
-    row = tl.program_id(0).to(tl.int64) * TILE + tl.arange(0, TILE)[:, None]
-    return row, tl.arange(0, WIDTH)[None, :], row < count
+def tile_of(count: int, TILE: tl.constexpr) -> tuple:
+    """The numbers of this program's rows, and which of them exist. int64 keeps offsets right past 2^31 values."""
+    row = tl.program_id(0).to(tl.int64) * TILE + tl.arange(0, TILE)
+    return row, row < count
+
+
+@triton.jit
+def load_rows(table: tl.tensor, row: tl.tensor, live: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
+    return tl.load(table + row[:, None] * WIDTH + tl.arange(0, WIDTH)[None, :], live[:, None], 0.0)
+
+
+@triton.jit
+def store_rows(table: tl.tensor, row: tl.tensor, live: tl.tensor, tile: tl.tensor, WIDTH: tl.constexpr) -> None:
+    tl.store(table + row[:, None] * WIDTH + tl.arange(0, WIDTH)[None, :], tile, live[:, None])
 
 
 @triton.jit
@@ -59,7 +69,7 @@ def row_mean(tile: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
 def standardize(z: tl.tensor, live: tl.tensor, eps: float, WIDTH: tl.constexpr) -> tuple:
     """Rows of mean 0 and variance 1, and the factor that gave them that variance."""
     centered = z - row_mean(z, WIDTH)
-    inverse_std = tl.rsqrt(tl.where(live, row_mean(centered * centered, WIDTH) + eps, 1.0))
+    inverse_std = tl.rsqrt(tl.where(live[:, None], row_mean(centered * centered, WIDTH) + eps, 1.0))
     return centered * inverse_std, inverse_std
 
 
@@ -75,15 +85,15 @@ def from_others(
     PRECISION: tl.constexpr,
 ) -> tl.tensor:
     """What `others` add to the first layer's result."""
-    row, column, live = tile_of(count, TILE, WIDTH)
+    row, live = tile_of(count, TILE)
     if source is None:
-        incoming = tl.load(others + row * WIDTH + column, live, 0.0)
+        incoming = load_rows(others, row, live, WIDTH)
         return times(incoming, tl.trans(matrix(matrices, 3, WIDTH)), PRECISION)
     else:
         start = 2 * tl.load(source + row, live, 0)
         end = 2 * tl.load(destination + row, live, 0) + 1
-        from_start = tl.load(others + start * WIDTH + column, live, 0.0).to(tl.float32)
-        return from_start + tl.load(others + end * WIDTH + column, live, 0.0)
+        from_start = load_rows(others, start, live, WIDTH).to(tl.float32)
+        return from_start + load_rows(others, end, live, WIDTH)
 
 
 @triton.jit
@@ -114,14 +124,14 @@ def update_forward(
     SILU: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
-    row, column, live = tile_of(count, TILE, WIDTH)
-    place = row * WIDTH + column
+    row, live = tile_of(count, TILE)
     rest = from_others(others, source, destination, matrices, count, TILE, WIDTH, PRECISION)
-    own = tl.load(rows + place, live, 0.0)
+    own = load_rows(rows, row, live, WIDTH)
     hidden, _ = activate(linear(own, matrices, vectors, 0, WIDTH, PRECISION) + rest, SILU)
     hidden, _ = activate(linear(hidden, matrices, vectors, 1, WIDTH, PRECISION), SILU)
     normalized, _ = standardize(linear(hidden, matrices, vectors, 2, WIDTH, PRECISION), live, eps, WIDTH)
-    tl.store(updated + place, own + normalized * vector(vectors, 3, WIDTH) + vector(vectors, 4, WIDTH), live)
+    change = normalized * vector(vectors, 3, WIDTH) + vector(vectors, 4, WIDTH)
+    store_rows(updated, row, live, own + change, WIDTH)
 
 
 @triton.jit
@@ -157,23 +167,21 @@ def update_backward(
     The matrices' gradients are sums over all rows, and three of them would fill three quarters of a processor's
     registers. So the kernel stores their factors, `hidden` and `grad_layers`, and leaves those products to torch.
     """
-    row, column, live = tile_of(count, TILE, WIDTH)
-    place = row * WIDTH + column
+    row, live = tile_of(count, TILE)
 
     # The forward pass again.
     rest = from_others(others, source, destination, matrices, count, TILE, WIDTH, PRECISION)
-    own = tl.load(rows + place, live, 0.0)
+    own = load_rows(rows, row, live, WIDTH)
     first, first_slope = activate(linear(own, matrices, vectors, 0, WIDTH, PRECISION) + rest, SILU)
-    tl.store(hidden[0] + place, first, live)
+    store_rows(hidden[0], row, live, first, WIDTH)
     second, second_slope = activate(linear(first, matrices, vectors, 1, WIDTH, PRECISION), SILU)
-    tl.store(hidden[1] + place, second, live)
+    store_rows(hidden[1], row, live, second, WIDTH)
     normalized, inverse_std = standardize(linear(second, matrices, vectors, 2, WIDTH, PRECISION), live, eps, WIDTH)
 
     # An edge's new row went two ways: on to the next block, and into its destination's sum.
-    upstream = tl.load(grad_updated + place, live, 0.0)
+    upstream = load_rows(grad_updated, row, live, WIDTH)
     if source is not None:
-        node = tl.load(destination + row, live, 0)
-        upstream += tl.load(grad_incoming + node * WIDTH + column, live, 0.0)
+        upstream += load_rows(grad_incoming, tl.load(destination + row, live, 0), live, WIDTH)
 
     # Back through the norm, as in lesson 5.
     store_column_sums(partial_sums, 4, upstream, WIDTH)
@@ -183,16 +191,16 @@ def update_backward(
 
     # Back through the layers.
     store_column_sums(partial_sums, 2, grad, WIDTH)
-    tl.store(grad_layers[2] + place, grad, live)
+    store_rows(grad_layers[2], row, live, grad, WIDTH)
     grad = times(grad, matrix(matrices, 2, WIDTH), PRECISION) * second_slope
     store_column_sums(partial_sums, 1, grad, WIDTH)
-    tl.store(grad_layers[1] + place, grad, live)
+    store_rows(grad_layers[1], row, live, grad, WIDTH)
     grad = times(grad, matrix(matrices, 1, WIDTH), PRECISION) * first_slope
     store_column_sums(partial_sums, 0, grad, WIDTH)
-    tl.store(grad_layers[0] + place, grad, live)
-    tl.store(grad_rows + place, upstream + times(grad, matrix(matrices, 0, WIDTH), PRECISION), live)
+    store_rows(grad_layers[0], row, live, grad, WIDTH)
+    store_rows(grad_rows, row, live, upstream + times(grad, matrix(matrices, 0, WIDTH), PRECISION), WIDTH)
     if source is None:
-        tl.store(grad_incoming + place, times(grad, matrix(matrices, 3, WIDTH), PRECISION), live)
+        store_rows(grad_incoming, row, live, times(grad, matrix(matrices, 3, WIDTH), PRECISION), WIDTH)
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -201,23 +209,23 @@ def sum_segments(
     order: tl.tensor,
     starts: tl.tensor,
     totals: tl.tensor,
-    stride: int,
     count: int,
+    STEP: tl.constexpr,
     TILE: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
     """Node n sums `rows[order[starts[n] : starts[n + 1]]]`, always in that order, so the result repeats to the bit.
 
-    `order` is None for rows that are sorted already.
+    `order` is None for rows that are sorted already. The totals lie `STEP` rows apart.
     """
-    node, column, live = tile_of(count, TILE, WIDTH)
+    node, live = tile_of(count, TILE)
     edge = tl.load(starts + node, live, 0)
     end = tl.load(starts + node + 1, live, 0)
     total = tl.zeros((TILE, WIDTH), tl.float32)
     left = tl.max(end - edge)
     while left > 0:
         row = edge if order is None else tl.load(order + edge, edge < end, 0)
-        total += tl.load(rows + row * WIDTH + column, edge < end, 0.0)
+        total += load_rows(rows, row, edge < end, WIDTH)
         edge += 1
         left -= 1
-    tl.store(totals + node * stride + column, total, live)
+    store_rows(totals, node * STEP, live, total, WIDTH)

@@ -101,5 +101,5 @@ def backward(
 
 def sum_segments(rows: torch.Tensor, order: torch.Tensor | None, starts: torch.Tensor, totals: torch.Tensor) -> None:
     count, width = totals.shape
-    sizes = {"count": count, "TILE": SUMMED_NODES, "WIDTH": width}
-    launch("sum_segments", rows, order, starts, totals, totals.stride(0), dtype=rows.dtype, **sizes)
+    sizes = {"STEP": totals.stride(0) // width, "TILE": SUMMED_NODES, "WIDTH": width}
+    launch("sum_segments", rows, order, starts, totals, dtype=rows.dtype, count=count, **sizes)
