@@ -68,6 +68,10 @@ def mlp_step(mlp: nn.Module, graph: Graph, x: torch.Tensor) -> Tensors:
     return (mlp(x),)
 
 
+def encoder_step(mlp: nn.Module, graph: Graph, features: torch.Tensor) -> Tensors:
+    return (graph.encode_edges(mlp, features),)
+
+
 def block_step(block: nn.Module, graph: Graph, x: torch.Tensor, *edges: torch.Tensor) -> Tensors:
     x, updated = block(graph, x, edges)
     return x, *updated
@@ -123,7 +127,7 @@ class MeshGraphNet(RecordsSettings):
         self.blocks = nn.ModuleList(Block(hidden, norm, activation, aggregation) for _ in range(layers))
         self.decoder = make_mlp(hidden, hidden, outputs, None, activation)
         if backend == "triton":
-            triton_blocks.check_mlp(cast(Block, self.blocks[0]).edge_mlp, 3, hidden)
+            triton_blocks.check_layers(self.edge_encoder)
         self._last_graph: tuple[object, torch.Tensor, Graph] | None = None
 
     @classmethod
@@ -163,7 +167,7 @@ class MeshGraphNet(RecordsSettings):
 
         # The encoders go with the first block, so that its input need not be kept.
         def first_step(graph: Graph, node_features: torch.Tensor, edge_features: torch.Tensor) -> Tensors:
-            encode = partial(run, self.edge_encoder, partial(mlp_step, self.edge_encoder), graph)
+            encode = partial(run, self.edge_encoder, partial(encoder_step, self.edge_encoder), graph)
             edges = [encode(piece)[0] for piece in graph.split(edge_features)]
             return block_step(first, graph, self.node_encoder(node_features), *edges)
 

@@ -97,6 +97,9 @@ class Graph:
     def wide(self, tensor: torch.Tensor) -> torch.Tensor:
         return widened(tensor) if self.crowded else tensor
 
+    def encode_edges(self, mlp: nn.Module, features: torch.Tensor) -> torch.Tensor:
+        return mlp(features)
+
     def update_edges(self, mlp: nn.Sequential, x: torch.Tensor, pieces: Pieces) -> tuple[Pieces, torch.Tensor]:
         raise NotImplementedError
 
@@ -219,6 +222,9 @@ class TritonGraph(Graph):
 
     def split(self, rows: torch.Tensor) -> Pieces:
         return [rows[self.order]]
+
+    def encode_edges(self, mlp: nn.Module, features: torch.Tensor) -> torch.Tensor:
+        return triton_blocks.encode(mlp, features)
 
     def update_edges(self, mlp: nn.Sequential, x: torch.Tensor, pieces: Pieces) -> tuple[Pieces, torch.Tensor]:
         e, incoming = triton_blocks.update_edges(mlp, x, pieces[0], self.edges, self.crowded)

@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 from gpulab.lockstep import lockstep
 from gpulab.models import MeshGraphNet
+from gpulab.models.triton_blocks import ops, sort_edges
 from gpulab.workbook import check_close
 from tests.helpers import PRETENDED, assert_same, rand, replayed
 
@@ -54,17 +55,18 @@ def problem(edge_index, device="cpu", dtype=torch.float32, nodes=NODES, **option
     return model.to(device, dtype), *(tensor.requires_grad_() for tensor in features), edge_index.to(device)
 
 
-def results(model, nodes, edges, edge_index, autocast=None, run=lambda model: model):
+def results(model, nodes, edges, edge_index, autocast=None, run=lambda model: model, loss_scale=1):
     with torch.autocast(nodes.device.type, autocast, enabled=autocast is not None):
         output = run(model)(nodes, edges, edge_index)
-    return [output, *torch.autograd.grad(output.double().sin().sum(), [nodes, edges, *model.parameters()])]
+    return [output, *torch.autograd.grad(loss_scale * output.double().sin().sum(), [nodes, edges, *model.parameters()])]
 
 
-def check_against_pyg(model, nodes, edges, edge_index, tolerance=2e-5, **options):
+def check_against_pyg(model, nodes, edges, edge_index, tolerance=2e-5, loss_scale=1, **options):
     reference = copy.deepcopy(model).double()
     reference.backend = "pyg"
-    expected = results(reference, nodes.double(), edges.double(), edge_index)
-    for got, right in zip(results(model, nodes, edges, edge_index, **options), expected, strict=True):
+    expected = results(reference, nodes.double(), edges.double(), edge_index, loss_scale=loss_scale)
+    found = results(model, nodes, edges, edge_index, loss_scale=loss_scale, **options)
+    for got, right in zip(found, expected, strict=True):
         check_close(got, right, tolerance)
 
 
@@ -82,3 +84,139 @@ def test_every_width_and_precision(place, precision, hidden):
         pytest.skip("the interpreter has no bfloat16, so lockstep tests it")
     inputs = problem(GRAPHS["random"], place, dtype, hidden=hidden, layers=1)
     check_against_pyg(*inputs, tolerance, autocast=autocast)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "precision, hidden, activation",
+    [("bfloat16 autocast", 128, "silu"), ("bfloat16", 64, "silu"), ("float32", 32, "relu")],
+)
+def test_the_gpus_build_is_right_and_has_no_overrun_or_race(cuda_compiler, precision, hidden, activation):
+    dtype, autocast, tolerance = PRECISIONS[precision]
+    with lockstep() as run:
+        for graph in ("random", "no edges"):
+            inputs = problem(GRAPHS[graph], dtype=dtype, hidden=hidden, layers=1, activation=activation)
+            check_against_pyg(*inputs, tolerance, autocast=autocast)
+    assert set(run.kernels) == {"update_forward", "update_backward", "sum_segments"}
+    assert run.total.atomics == 0
+
+
+@settings(max_examples=10)
+@given(nodes=st.integers(1, 40), edges=st.integers(0, 70), seed=st.integers(0, 99))
+@pytest.mark.skipif(not IS_INTERPRETED, reason="needs Triton's interpreter")
+def test_random_graphs(nodes, edges, seed):
+    check_against_pyg(*problem((rand(2, edges, seed=seed) ** 3 * nodes).long(), nodes=nodes, layers=1))
+
+
+def test_no_nodes(place):
+    check_against_pyg(*problem(GRAPHS["no edges"], place, nodes=0, layers=1))
+
+
+@pytest.mark.slow
+def test_float32_follows_torchs_tf32_setting(device, cuda_compiler, monkeypatch):
+    if device.type == "cuda" and PRETENDED:
+        pytest.skip("the interpreter has no TF32")
+    model, *inputs = problem(GRAPHS["random"], device, layers=1, activation="relu")
+    reference = copy.deepcopy(model).double()
+    reference.backend = "pyg"
+    expected = reference(inputs[0].double(), inputs[1].double(), inputs[2])
+    for setting, least, most in (("ieee", 0, 2e-6), ("tf32", 2e-5, 5e-3)):
+        monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", setting)
+        with lockstep() if device.type == "cpu" else contextlib.nullcontext():
+            assert least < (model(*inputs) - expected).abs().max() / expected.abs().max() < most
+
+
+@pytest.mark.parametrize("aggregation", ["sum", "mean"])
+def test_a_sum_that_float16_cannot_hold(place, aggregation):
+    edge_index = torch.stack([torch.arange(200) % NODES, torch.zeros(200, dtype=torch.int64)])
+    model, *inputs = problem(edge_index, place, layers=1, aggregation=aggregation)
+    model.blocks[0].edge_mlp[5].bias.data[0] = 400  # 200 of them pass 65,504
+    check_against_pyg(model, *inputs, 0.02, autocast=torch.float16, loss_scale=1024)
+
+
+def test_a_nan_reaches_the_same_nodes_as_with_pyg(place):
+    model, nodes, *rest = problem(GRAPHS["repeated edges, loops and lone nodes"], place, layers=1, activation="relu")
+    nodes.data[0, 0] = torch.nan
+    assert model(nodes, *rest).isnan().any(1).nonzero().flatten().tolist() == [0, 1]
+
+
+def test_rows_past_the_last_do_not_spoil_the_sums_when_eps_is_zero(place):
+    model, *inputs = problem(GRAPHS["random"], place, layers=1, norm=lambda width: nn.LayerNorm(width, eps=0))
+    for layer in model.modules():
+        if isinstance(layer, nn.Linear):
+            nn.init.zeros_(layer.bias)
+    check_against_pyg(model, *inputs)
+
+
+def test_results_repeat_to_the_bit(place):
+    inputs = problem(GRAPHS["a hub"], place, layers=1)
+    assert_same(results(*inputs), results(*inputs))
+
+
+def test_it_loads_the_weights_of_the_other_back_ends(place):
+    model, *inputs = problem(GRAPHS["one edge"], place, layers=1)
+    other = problem(GRAPHS["one edge"], place, layers=1, backend="pyg", norm=nn.LayerNorm)[0]
+    model.load_state_dict(other.state_dict())
+    check_close(model(*inputs), other(*inputs), 2e-5)
+
+
+def test_only_the_inputs_of_each_update_are_kept(place):
+    def kept_rows(layers):
+        model, *inputs = problem(GRAPHS["random"], place, layers=layers)
+        kept = {}
+
+        def keep(tensor):
+            if tensor.ndim == 2 and len(tensor) in (NODES, 101):
+                kept[tensor.data_ptr()] = tensor
+            return tensor
+
+        with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
+            model(*inputs)
+        return sum(tensor.numel() for tensor in kept.values()) // 32
+
+    assert kept_rows(2) - kept_rows(1) == 101 + 2 * NODES  # e, x and the sums
+
+
+RUNS = {
+    "checkpoint": lambda model: lambda *inputs: checkpoint(model, *inputs, use_reentrant=False),
+    "compiled": lambda model: torch.compile(model, fullgraph=True, backend="aot_eager"),
+    "compiled for any size": lambda model: torch.compile(model, fullgraph=True, backend="aot_eager", dynamic=True),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "run, low_memory, autocast",
+    [
+        ("checkpoint", False, None),
+        ("checkpoint", True, torch.float16),
+        ("compiled", True, None),
+        ("compiled for any size", False, torch.float16),
+    ],
+)
+def test_compiling_and_checkpointing(place, run, low_memory, autocast):
+    torch.compiler.reset()
+    inputs = problem(GRAPHS["a hub"], place, low_memory=low_memory)
+    check_against_pyg(*inputs, 0.01 if autocast else 2e-5, autocast=autocast, run=RUNS[run])
+
+
+@pytest.mark.slow
+def test_the_ops_tell_the_compiler_the_truth(place):
+    x, e = (rand(rows, 32, device=place).T.contiguous().T.requires_grad_() for rows in (NODES, 5))  # not contiguous
+    matrices, vectors = rand(5, 32, 32, device=place) - 0.5, rand(5, 32, device=place).requires_grad_()
+    graph = list(sort_edges(GRAPHS["repeated edges, loops and lone nodes"].to(place), NODES)[1])
+    for op, arguments in {
+        ops.encode: (e, matrices[:3], vectors, 1e-5, True),
+        ops.update_edges: (e, x, matrices, vectors, graph, 1e-5, True, False),
+        ops.update_nodes: (x, x, matrices[:4], vectors, 1e-5, True, False),
+    }.items():
+        torch.library.opcheck(op, arguments, test_utils=["test_faketensor", "test_aot_dispatch_static"])
+
+
+def test_a_cuda_graph_follows_new_edges(cuda):
+    model, nodes, edges, edge_index = problem(GRAPHS["random"], cuda, layers=1)
+    reference, flipped = copy.deepcopy(model), edge_index.flip(0)
+    reference.backend = "pyg"
+    with torch.no_grad():
+        output = replayed(lambda: model(nodes, edges, edge_index), [edge_index], [flipped])
+        check_close(output, reference(nodes, edges, flipped), 2e-5)

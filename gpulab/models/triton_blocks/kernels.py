@@ -1,10 +1,11 @@
 """One update of MeshGraphNet, `rows += norm(MLP(rows, others))`, as one Triton kernel each way. Lesson 11 builds them.
 
-A program holds a tile of whole rows in registers from the first layer to the norm. The edges and the nodes share the
-kernels, and differ only in `others`, the rest of the first layer's input:
+A program holds a tile of whole rows in registers from the first layer to the norm. The kernels have three uses, which
+differ in `others`, the rest of the first layer's input:
 
     edges: two rows for each node, which were multiplied beforehand. `source` and `destination` gather them.
     nodes: the sum of each node's edges. `source` and `destination` are None.
+    the edges' encoder: None. Its `rows` were multiplied by the first weight beforehand, and are not added back.
 
 `matrices` holds the first layer's weight for `rows`, the second and the third layer's, and then the first's for
 `others`. Its dtype is that of the products, and all else is float32. `vectors` holds the three biases, and the norm's
@@ -74,29 +75,6 @@ def standardize(z: tl.tensor, live: tl.tensor, eps: float, WIDTH: tl.constexpr) 
 
 
 @triton.jit
-def from_others(
-    others: tl.tensor,
-    source: tl.tensor,
-    destination: tl.tensor,
-    matrices: tl.tensor,
-    count: int,
-    TILE: tl.constexpr,
-    WIDTH: tl.constexpr,
-    PRECISION: tl.constexpr,
-) -> tl.tensor:
-    """What `others` add to the first layer's result."""
-    row, live = tile_of(count, TILE)
-    if source is None:
-        incoming = load_rows(others, row, live, WIDTH)
-        return times(incoming, tl.trans(matrix(matrices, 3, WIDTH)), PRECISION)
-    else:
-        start = 2 * tl.load(source + row, live, 0)
-        end = 2 * tl.load(destination + row, live, 0) + 1
-        from_start = load_rows(others, start, live, WIDTH).to(tl.float32)
-        return from_start + load_rows(others, end, live, WIDTH)
-
-
-@triton.jit
 def linear(
     tile: tl.tensor,
     matrices: tl.tensor,
@@ -106,6 +84,31 @@ def linear(
     PRECISION: tl.constexpr,
 ) -> tl.tensor:
     return times(tile, tl.trans(matrix(matrices, layer, WIDTH)), PRECISION) + vector(vectors, layer, WIDTH)
+
+
+@triton.jit
+def first_layer(
+    own: tl.tensor,
+    others: tl.tensor,
+    source: tl.tensor,
+    destination: tl.tensor,
+    matrices: tl.tensor,
+    vectors: tl.tensor,
+    row: tl.tensor,
+    live: tl.tensor,
+    WIDTH: tl.constexpr,
+    PRECISION: tl.constexpr,
+) -> tl.tensor:
+    if others is None:
+        return own + vector(vectors, 0, WIDTH)
+    else:
+        if source is None:
+            rest = times(load_rows(others, row, live, WIDTH), tl.trans(matrix(matrices, 3, WIDTH)), PRECISION)
+        else:
+            start = 2 * tl.load(source + row, live, 0)
+            end = 2 * tl.load(destination + row, live, 0) + 1
+            rest = load_rows(others, start, live, WIDTH).to(tl.float32) + load_rows(others, end, live, WIDTH)
+        return linear(own, matrices, vectors, 0, WIDTH, PRECISION) + rest
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -125,13 +128,13 @@ def update_forward(
     PRECISION: tl.constexpr,
 ) -> None:
     row, live = tile_of(count, TILE)
-    rest = from_others(others, source, destination, matrices, count, TILE, WIDTH, PRECISION)
     own = load_rows(rows, row, live, WIDTH)
-    hidden, _ = activate(linear(own, matrices, vectors, 0, WIDTH, PRECISION) + rest, SILU)
+    z = first_layer(own, others, source, destination, matrices, vectors, row, live, WIDTH, PRECISION)
+    hidden, _ = activate(z, SILU)
     hidden, _ = activate(linear(hidden, matrices, vectors, 1, WIDTH, PRECISION), SILU)
     normalized, _ = standardize(linear(hidden, matrices, vectors, 2, WIDTH, PRECISION), live, eps, WIDTH)
     change = normalized * vector(vectors, 3, WIDTH) + vector(vectors, 4, WIDTH)
-    store_rows(updated, row, live, own + change, WIDTH)
+    store_rows(updated, row, live, change if others is None else own + change, WIDTH)
 
 
 @triton.jit
@@ -170,9 +173,9 @@ def update_backward(
     row, live = tile_of(count, TILE)
 
     # The forward pass again.
-    rest = from_others(others, source, destination, matrices, count, TILE, WIDTH, PRECISION)
     own = load_rows(rows, row, live, WIDTH)
-    first, first_slope = activate(linear(own, matrices, vectors, 0, WIDTH, PRECISION) + rest, SILU)
+    z = first_layer(own, others, source, destination, matrices, vectors, row, live, WIDTH, PRECISION)
+    first, first_slope = activate(z, SILU)
     store_rows(hidden[0], row, live, first, WIDTH)
     second, second_slope = activate(linear(first, matrices, vectors, 1, WIDTH, PRECISION), SILU)
     store_rows(hidden[1], row, live, second, WIDTH)
@@ -198,8 +201,9 @@ def update_backward(
     grad = times(grad, matrix(matrices, 1, WIDTH), PRECISION) * first_slope
     store_column_sums(partial_sums, 0, grad, WIDTH)
     store_rows(grad_layers[0], row, live, grad, WIDTH)
-    store_rows(grad_rows, row, live, upstream + times(grad, matrix(matrices, 0, WIDTH), PRECISION), WIDTH)
-    if source is None:
+    if others is not None:
+        store_rows(grad_rows, row, live, upstream + times(grad, matrix(matrices, 0, WIDTH), PRECISION), WIDTH)
+    if others is not None and source is None:
         store_rows(grad_incoming, row, live, times(grad, matrix(matrices, 3, WIDTH), PRECISION), WIDTH)
 
 

@@ -15,7 +15,7 @@ class Update(NamedTuple):
     """The arguments that both kernels start with. kernels.py explains them."""
 
     rows: torch.Tensor
-    others: torch.Tensor
+    others: torch.Tensor | None
     source: torch.Tensor | None
     destination: torch.Tensor | None
     matrices: torch.Tensor
@@ -81,21 +81,29 @@ def forward(update: Update, eps: float, silu: bool, precision: str) -> torch.Ten
 
 
 def backward(
-    update: Update, grad_updated: torch.Tensor, grad_incoming: torch.Tensor, eps: float, silu: bool, precision: str
+    update: Update,
+    grad_updated: torch.Tensor,
+    grad_incoming: torch.Tensor | None,
+    eps: float,
+    silu: bool,
+    precision: str,
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor]:
     """The gradients of `rows`, of the first layer's result, of the first three `matrices`, and of `vectors`."""
     (count, width), dtype = update.rows.shape, update.matrices.dtype
     tile = tile_for(width, dtype, precision)
-    grad_rows = torch.empty_like(update.rows)
     hidden = tuple(torch.empty_like(update.rows, dtype=dtype) for _ in range(2))
     grad_layers = tuple(torch.empty_like(update.rows, dtype=dtype) for _ in range(3))
+    is_encoder = update.others is None
+    grad_rows = grad_layers[0] if is_encoder else torch.empty_like(update.rows)
     partial_sums = update.vectors.new_empty(-(-count // tile["TILE"]), *update.vectors.shape)
     grads = grad_updated, grad_incoming, grad_rows, hidden, grad_layers, partial_sums
     launch("update_backward", *update, *grads, dtype=dtype, count=count, eps=eps, SILU=silu, **tile)
 
-    grad_matrices = torch.empty_like(update.matrices)
-    for layer, inputs in enumerate([update.rows.to(dtype), *hidden]):
-        torch.mm(grad_layers[layer].T, inputs, out=grad_matrices[layer])
+    grad_matrices = torch.zeros_like(update.matrices)
+    if not is_encoder:
+        torch.mm(grad_layers[0].T, update.rows.to(dtype), out=grad_matrices[0])
+    torch.mm(grad_layers[1].T, hidden[0], out=grad_matrices[1])
+    torch.mm(grad_layers[2].T, hidden[1], out=grad_matrices[2])
     return grad_rows, grad_layers[0], grad_matrices, partial_sums.sum(0)
 
 

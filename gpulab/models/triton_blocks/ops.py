@@ -1,6 +1,6 @@
-"""A block's two updates as custom ops, which `torch.compile` and checkpointing take whole. Each keeps only its inputs.
+"""The kernels' uses as custom ops, which `torch.compile` and checkpointing take whole. Each keeps only its inputs.
 
-An op's first four arguments have gradients. `matrices` and `vectors` are an MLP's weights, as kernels.py lays them out.
+`matrices` and `vectors` are an MLP's weights, as kernels.py lays them out.
 """
 
 from typing import Any, NamedTuple
@@ -12,7 +12,7 @@ from torch.library import custom_op
 from gpulab.models.triton_blocks import launches
 from gpulab.models.triton_blocks.launches import Update, precision_for, refusal
 
-Gradients = tuple[Tensor, Tensor, Tensor, Tensor]
+Gradients = tuple[Tensor, Tensor, Tensor, Tensor]  # of an update's first four arguments
 
 
 class SortedEdges(NamedTuple):
@@ -55,7 +55,7 @@ def update_edges_backward(
         update, grad_updated.contiguous(), grad_incoming.contiguous(), eps, silu, precision
     )
     # The gradient of a gather is a sum over each node's edges.
-    grad_projected = torch.empty_like(update.others)
+    grad_projected = matrices.new_empty(len(x), 2 * x.shape[1])
     as_source, as_destination = grad_projected.chunk(2, 1)
     launches.sum_segments(grad_first, edges.by_source, edges.source_starts, as_source)
     launches.sum_segments(grad_first, None, edges.starts, as_destination)
@@ -79,12 +79,26 @@ def update_nodes_backward(
 ) -> Gradients:
     x, incoming, matrices, vectors = inputs
     update = Update(x.contiguous(), incoming.contiguous(), None, None, matrices, vectors)
-    grad_incoming = torch.empty_like(update.others)
+    grad_incoming = incoming.new_empty(incoming.shape)
     grad_x, grad_first, grad_matrices, grad_vectors = launches.backward(
         update, grad_updated.contiguous(), grad_incoming, eps, silu, precision_for(matrices.dtype, always_tf32)
     )
     torch.mm(grad_first.T, incoming, out=grad_matrices[3])
     return grad_x, grad_incoming, grad_matrices, grad_vectors
+
+
+@custom_op("gpulab::encode", mutates_args=())
+def encode(products: Tensor, matrices: Tensor, vectors: Tensor, eps: float, silu: bool) -> Tensor:
+    """The rest of an encoder, given the `products` of its inputs and its first weight."""
+    update = Update(products.contiguous(), None, None, None, matrices, vectors)
+    return launches.forward(update, eps, silu, precision_for(matrices.dtype))
+
+
+@custom_op("gpulab::encode_backward", mutates_args=())
+def encode_backward(inputs: list[Tensor], grad: Tensor, eps: float, silu: bool) -> tuple[Tensor, Tensor, Tensor]:
+    products, matrices, vectors = inputs
+    update = Update(products.contiguous(), None, None, None, matrices, vectors)
+    return launches.backward(update, grad.contiguous(), None, eps, silu, precision_for(matrices.dtype))[1:]
 
 
 # The compiler asks these for the shapes and dtypes of the results.
@@ -98,12 +112,14 @@ def new_edges_and_sums(
 
 
 @update_nodes.register_fake
-def new_nodes(x: Tensor, *rest: object) -> Tensor:
-    return x.new_empty(x.shape)
+@encode.register_fake
+def like_the_rows(rows: Tensor, *rest: object) -> Tensor:
+    return rows.new_empty(rows.shape)
 
 
 @update_edges_backward.register_fake
 @update_nodes_backward.register_fake
+@encode_backward.register_fake
 def like_the_inputs(inputs: list[Tensor], *rest: object) -> tuple[Tensor, ...]:
     return tuple(tensor.new_empty(tensor.shape) for tensor in inputs)
 
@@ -118,6 +134,11 @@ def keep_edge_inputs(ctx: Any, inputs: tuple[Any, ...], output: object) -> None:
 
 def keep_node_inputs(ctx: Any, inputs: tuple[Any, ...], output: object) -> None:
     *tensors, ctx.eps, ctx.silu, ctx.always_tf32 = inputs
+    ctx.save_for_backward(*tensors)
+
+
+def keep_encoder_inputs(ctx: Any, inputs: tuple[Any, ...], output: object) -> None:
+    *tensors, ctx.eps, ctx.silu = inputs
     ctx.save_for_backward(*tensors)
 
 
@@ -138,5 +159,10 @@ def node_gradients(ctx: Any, grad_updated: Tensor) -> tuple[object, ...]:
     return *update_nodes_backward(kept_by(ctx), grad_updated, ctx.eps, ctx.silu, ctx.always_tf32), None, None, None
 
 
+def encoder_gradients(ctx: Any, grad: Tensor) -> tuple[object, ...]:
+    return *encode_backward(kept_by(ctx), grad, ctx.eps, ctx.silu), None, None
+
+
+encode.register_autograd(encoder_gradients, setup_context=keep_encoder_inputs)
 update_edges.register_autograd(edge_gradients, setup_context=keep_edge_inputs)
 update_nodes.register_autograd(node_gradients, setup_context=keep_node_inputs)
