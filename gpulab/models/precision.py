@@ -47,7 +47,7 @@ def in_float32(module: nn.Module, x: torch.Tensor) -> torch.Tensor:
 
 def is_plain(module: nn.Module, kind: type[Kind]) -> TypeGuard[Kind]:
     """Whether calling it does only what that kind of module does, so that its work can be done in another way."""
-    return not has_hooks(module) and type(module).forward is kind.forward
+    return not has_hooks(module) and type(module).forward is kind.forward and "forward" not in module.__dict__
 
 
 def with_scaled_rows(mlp: nn.Sequential, x: torch.Tensor) -> torch.Tensor:

@@ -2,6 +2,8 @@
 
 import contextlib
 import copy
+import json
+from functools import partial
 
 import pytest
 import torch
@@ -14,7 +16,7 @@ from gpulab.lockstep import lockstep
 from gpulab.models import MeshGraphNet
 from gpulab.models.triton_blocks import ops, sort_edges
 from gpulab.workbook import check_close
-from tests.helpers import PRETENDED, assert_same, rand, replayed
+from tests.helpers import PRETENDED, assert_same, rand, replayed, run_python
 
 pytest.importorskip("triton")
 
@@ -113,15 +115,17 @@ def test_no_nodes(place):
 
 
 @pytest.mark.slow
-def test_float32_follows_torchs_tf32_setting(device, cuda_compiler, monkeypatch):
+def test_float32_follows_torchs_tf32_setting(device, cuda_compiler, request):
     if device.type == "cuda" and PRETENDED:
         pytest.skip("the interpreter has no TF32")
     model, *inputs = problem(GRAPHS["random"], device, layers=1, activation="relu")
     reference = copy.deepcopy(model).double()
     reference.backend = "pyg"
     expected = reference(inputs[0].double(), inputs[1].double(), inputs[2])
+    matmul = torch.backends.cuda.matmul
+    request.addfinalizer(partial(setattr, matmul, "fp32_precision", matmul.fp32_precision))
     for setting, least, most in (("ieee", 0, 2e-6), ("tf32", 2e-5, 5e-3)):
-        monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", setting)
+        matmul.fp32_precision = setting
         with lockstep() if device.type == "cpu" else contextlib.nullcontext():
             assert least < (model(*inputs) - expected).abs().max() / expected.abs().max() < most
 
@@ -220,3 +224,15 @@ def test_a_cuda_graph_follows_new_edges(cuda):
     with torch.no_grad():
         output = replayed(lambda: model(nodes, edges, edge_index), [edge_index], [flipped])
         check_close(output, reference(nodes, edges, flipped), 2e-5)
+
+
+@pytest.mark.parametrize("architecture, most_spilled", [(90, 0), (89, 64)])
+def test_the_published_model_fits_a_gpus_registers_and_shared_memory(architecture, most_spilled):
+    code = f"""
+import json, torch
+from gpulab.benchmarks.block_resources import compile_blocks
+print(json.dumps(compile_blocks({architecture}, torch.float16)))"""
+    builds = json.loads(run_python(code, TRITON_INTERPRET=None))
+    assert [kernel for kernel, *_ in builds].count("update_backward") == 3
+    for kernel, *_, spilled, shared in builds:
+        assert spilled <= most_spilled and shared <= 99 * 1024, (kernel, spilled, shared)  # an L4's

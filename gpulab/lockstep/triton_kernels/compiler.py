@@ -33,7 +33,7 @@ class Driver:
         return GPUTarget("cuda", self.architecture, 32)
 
     def get_current_device(self) -> int:
-        return 0
+        return self.architecture  # Triton keeps each device's builds apart
 
     def get_current_stream(self, device: int) -> int:
         return 0

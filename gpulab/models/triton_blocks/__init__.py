@@ -8,8 +8,8 @@ from torch import nn
 from gpulab.layers.layer_norm import HALVES, LayerNorm
 from gpulab.layers.torch_internals import has_hooks, in_forward_mode, in_func_transform
 from gpulab.models.precision import is_plain, product_dtype
-from gpulab.models.triton_blocks import ops
-from gpulab.models.triton_blocks.launches import kernels_for, refusal
+from gpulab.models.triton_blocks import launches, ops
+from gpulab.models.triton_blocks.launches import refusal
 from gpulab.models.triton_blocks.ops import SortedEdges
 
 WIDTHS = (32, 64, 128)
@@ -44,7 +44,7 @@ def check_call(device: torch.device) -> None:
     if torch.jit.is_tracing() or torch.onnx.is_in_onnx_export():
         raise refusal("a TorchScript or ONNX file cannot hold its kernels. Use torch.compile")
     if not torch.compiler.is_compiling():  # each launch asks again
-        kernels_for(device)
+        launches.kernels_for(device)
 
 
 def check_layers(mlp: Any) -> None:
