@@ -226,7 +226,7 @@ def test_a_cuda_graph_follows_new_edges(cuda):
         check_close(output, reference(nodes, edges, flipped), 2e-5)
 
 
-@pytest.mark.parametrize("architecture, most_spilled", [(90, 0), (89, 64)])
+@pytest.mark.parametrize("architecture, most_spilled", [(90, 0), (80, 128)])
 def test_the_published_model_fits_a_gpus_registers_and_shared_memory(architecture, most_spilled):
     code = f"""
 import json, torch

@@ -88,7 +88,7 @@ def linear(
 
 @triton.jit
 def first_layer(
-    own: tl.tensor,
+    rows: tl.tensor,
     others: tl.tensor,
     source: tl.tensor,
     destination: tl.tensor,
@@ -98,9 +98,11 @@ def first_layer(
     live: tl.tensor,
     WIDTH: tl.constexpr,
     PRECISION: tl.constexpr,
-) -> tl.tensor:
+) -> tuple:
+    """The tile's own rows, and the layer's result. Loaded any sooner, the rows would crowd an A100's registers."""
     if others is None:
-        return own + vector(vectors, 0, WIDTH)
+        own = load_rows(rows, row, live, WIDTH)
+        return own, own + vector(vectors, 0, WIDTH)
     else:
         if source is None:
             rest = times(load_rows(others, row, live, WIDTH), tl.trans(matrix(matrices, 3, WIDTH)), PRECISION)
@@ -108,7 +110,8 @@ def first_layer(
             start = 2 * tl.load(source + row, live, 0)
             end = 2 * tl.load(destination + row, live, 0) + 1
             rest = load_rows(others, start, live, WIDTH).to(tl.float32) + load_rows(others, end, live, WIDTH)
-        return linear(own, matrices, vectors, 0, WIDTH, PRECISION) + rest
+        own = load_rows(rows, row, live, WIDTH)
+        return own, linear(own, matrices, vectors, 0, WIDTH, PRECISION) + rest
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -128,8 +131,7 @@ def update_forward(
     PRECISION: tl.constexpr,
 ) -> None:
     row, live = tile_of(count, TILE)
-    own = load_rows(rows, row, live, WIDTH)
-    z = first_layer(own, others, source, destination, matrices, vectors, row, live, WIDTH, PRECISION)
+    own, z = first_layer(rows, others, source, destination, matrices, vectors, row, live, WIDTH, PRECISION)
     hidden, _ = activate(z, SILU)
     hidden, _ = activate(linear(hidden, matrices, vectors, 1, WIDTH, PRECISION), SILU)
     normalized, _ = standardize(linear(hidden, matrices, vectors, 2, WIDTH, PRECISION), live, eps, WIDTH)
@@ -173,8 +175,7 @@ def update_backward(
     row, live = tile_of(count, TILE)
 
     # The forward pass again.
-    own = load_rows(rows, row, live, WIDTH)
-    z = first_layer(own, others, source, destination, matrices, vectors, row, live, WIDTH, PRECISION)
+    own, z = first_layer(rows, others, source, destination, matrices, vectors, row, live, WIDTH, PRECISION)
     first, first_slope = activate(z, SILU)
     store_rows(hidden[0], row, live, first, WIDTH)
     second, second_slope = activate(linear(first, matrices, vectors, 1, WIDTH, PRECISION), SILU)

@@ -67,7 +67,7 @@ def precision_for(dtype: torch.dtype, always_tf32: bool = False) -> str:
 
 
 def tile_for(width: int, dtype: torch.dtype, precision: str) -> dict[str, Any]:
-    """The largest tile that the backward kernel holds without spilling registers. Each warp takes 16 columns."""
+    """The most rows that the backward kernel holds in an H100's registers. Each warp takes 16 columns."""
     rows = 64 if dtype != torch.float32 else 32 if precision == "tf32" else 16
     return {"TILE": rows, "WIDTH": width, "PRECISION": precision, "num_warps": width // 16}
 
