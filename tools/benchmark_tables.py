@@ -8,6 +8,7 @@ import re
 from pathlib import Path
 
 from gpulab.benchmarks.gpu_work import counted_cells
+from gpulab.benchmarks.meshgraphnet_counts import WORKLOAD, counts_table
 from gpulab.lockstep.tables import Table
 from gpulab.workbook.measure.report import format_bytes, format_seconds
 from gpulab.workbook.measure.results import CountedWork, load_results
@@ -18,6 +19,7 @@ REGION = re.compile(r"<!-- table: (.+?) -->\n(?:\|.*\n|\n)*<!-- end of table -->
 NOT_RUN = "not run"
 COUNTS = ["Instructions", "Sectors", "Active lanes", "Launches"]
 NORM = "counted, LayerNorm, "
+FIG_10_BASELINE = "DGL + nn.LayerNorm"
 
 Row = dict[str, Measurement]  # by contender
 Rows = dict[str, Row]  # by workload
@@ -61,12 +63,12 @@ def contenders(rows: Rows, baseline: str) -> list[str]:
     return list(dict.fromkeys([baseline, *ran]))
 
 
-def times(rows: Rows, baseline: str = "gpulab") -> Table:
+def times(rows: Rows, baseline: str = "gpulab", title: str = "Work") -> Table:
     names = contenders(rows, baseline)
     cells = []
     for workload, row in rows.items():
         cells.append([workload, *(time_cell(row.get(name), row[baseline]) for name in names)])
-    return Table(["Work", *names], cells)
+    return Table([title, *names], cells)
 
 
 def peaks(rows: Rows, baseline: str = "gpulab") -> Table:
@@ -98,10 +100,15 @@ def growth(balls: Rows, atoms: Rows) -> Table:
     return Table(["Work", "Time grows", "Peak memory grows"], cells)
 
 
-def low_memory(rows: Rows) -> Table:
+def hardware(path: Path) -> str:
+    return load_results(path).machine["hardware"]
+
+
+def low_memory(path: Path) -> Table:
+    rows = read_rows(path)
     steps = [measurement for row in rows.values() for measurement in row.values()]
     cells = [[f"{step.size:,}", format_seconds(step.median), memory_cell(step)] for step in steps]
-    return Table(["Nodes", "Time", "Peak memory"], cells)
+    return Table([f"Nodes ({hardware(path)})", "Time", "Peak memory"], cells)
 
 
 def float64_cell(work: CountedWork) -> str:
@@ -112,7 +119,7 @@ def counted_searches(counted: list[CountedWork]) -> Table:
     cells = [
         [work.workload.removeprefix("counted, "), work.name, *counted_cells(work), float64_cell(work)]
         for work in counted
-        if not work.workload.startswith(NORM)
+        if not work.workload.startswith((NORM, WORKLOAD))
     ]
     return Table(["Workload", "Contender", *COUNTS, "Float64 instructions"], cells)
 
@@ -130,7 +137,7 @@ def tables(folder: Path) -> dict[str, Table]:
     balls = read_rows(folder / "cpu-ball-query.json")
     atoms = read_rows(folder / "cpu-neighbor-list.json")
     norms = read_rows(folder / "cpu-layer-norm.json")
-    steps = read_rows(folder / "cpu-meshgraphnet.json")
+    steps = read_rows(steps_file := folder / "cpu-meshgraphnet.json")
     counted = [work for work in load_results(folder / "counted-gpu-work.json").counted if work.status == "ok"]
     kept_index = with_contender("gpulab, PointIndex", starting_with("any, ", balls))
     first_found = {name: row for name, row in starting_with("any, ", balls).items() if name not in kept_index}
@@ -150,9 +157,10 @@ def tables(folder: Path) -> dict[str, Table]:
         "awkward atoms, memory": peaks(starting_with("awkward, ", atoms)),
         "growth": growth(balls, atoms),
         "layer norm": times(norms, "gpulab, auto"),
-        "meshgraphnet": times(steps, "fused + nn.LayerNorm"),
-        "meshgraphnet, memory": peaks(steps, "fused + nn.LayerNorm"),
-        "low memory": low_memory(read_rows(folder / "cpu-meshgraphnet-low-memory.json")),
+        "meshgraphnet": times(steps, FIG_10_BASELINE, f"Work ({hardware(steps_file)})"),
+        "meshgraphnet, memory": peaks(steps, FIG_10_BASELINE),
+        "meshgraphnet, counted": counts_table(load_results(folder / "counted-meshgraphnet.json").counted),
+        "low memory": low_memory(folder / "cpu-meshgraphnet-low-memory.json"),
         "counted": counted_searches(counted),
         "counted layer norm": counted_norms(counted),
     }

@@ -5,17 +5,20 @@ are stood in for: the two ways in which a LayerNorm treats dtypes on a GPU, and 
 """
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 from torch import nn
 
+from gpulab.benchmarks.compiling import compile_parts
 from gpulab.layers.torch_internals import fake_tensors
 from gpulab.models import MeshGraphNet
 from gpulab.models.message_passing import GRAPHS, ONE_PIECE, Graph, Pieces, pyg_layer
 from gpulab.workbook.measure.profiling import REST, first_match
 from gpulab.workbook.measure.traffic import bytes_by_op
 
+NODES, EDGES_A_NODE, LAYERS = 200_000, 6, 15  # the published size
 KINDS = {  # an op belongs to the first kind whose pattern its name matches
     "LayerNorm": "layer_norm",
     "gather and scatter": "index|gather|scatter|embedding",
@@ -75,12 +78,26 @@ def by_kind(by_op: dict[str, int]) -> dict[str, int]:
     return totals
 
 
-def both_passes(backend: str, half_norm: bool, nodes: int, edges: int, layers: int) -> Callable[[], None]:
-    model = MeshGraphNet(6, 3, 3, layers=layers, backend=backend, norm=HalfNorm if half_norm else Float32Norm)
-    edge_index = torch.zeros(2, edges, dtype=torch.int64)
+def ring_edges(nodes: int) -> torch.Tensor:
+    """Each node hears from the six after it. The ring is alike all round, so each node adds the same work."""
+    destination = torch.arange(nodes).repeat_interleave(EDGES_A_NODE)
+    steps = torch.arange(1, EDGES_A_NODE + 1).repeat(nodes)
+    return torch.stack([(destination + steps) % nodes, destination])
+
+
+def both_passes(backend: str, half_norm: bool, nodes: int, layers: int, compiler: Any = None) -> Callable[[], None]:
+    """`compiler` is a back end for `torch.compile`."""
+    model = MeshGraphNet(6, 3, 3, layers=layers, norm=HalfNorm if half_norm else Float32Norm)
+    if backend == "triton":  # its kernels have a norm of their own, and refuse to skip the `forward` of another
+        for mlp in (model.edge_encoder, *model.blocks.modules()):
+            if isinstance(mlp, nn.Sequential):
+                mlp[-1] = nn.LayerNorm(model.hidden)
+    if compiler:
+        compile_parts(model, backend=compiler)
     # Pieces would change only whether the bytes come from a cache, which a count does not know.
-    graph = (DglInTorch if backend == "dgl" else GRAPHS[backend])(edge_index, nodes, ONE_PIECE)
-    node_features, edge_features, target = torch.zeros(nodes, 6), torch.zeros(edges, 3), torch.zeros(nodes, 3)
+    graph = (DglInTorch if backend == "dgl" else GRAPHS[backend])(ring_edges(nodes), nodes, ONE_PIECE)
+    node_features, edge_features = torch.zeros(nodes, 6), torch.zeros(EDGES_A_NODE * nodes, 3)
+    target = torch.zeros(nodes, 3)
 
     def run() -> None:
         with torch.autocast("cpu", torch.float16):
@@ -90,11 +107,13 @@ def both_passes(backend: str, half_norm: bool, nodes: int, edges: int, layers: i
     return run
 
 
-def step_bytes(
-    backend: str, half_norm: bool, nodes: int = 200_000, edges: int = 1_200_000, layers: int = 15
-) -> dict[str, int]:
-    """Bytes by kind of op, without the optimizer's. `half_norm` says that LayerNorm returns float16, not float32."""
+def without_values(backend: str) -> AbstractContextManager[object]:
     if backend == "pyg":
         pyg_layer()  # the import must not see fake tensors
-    with fake_tensors():
-        return by_kind(bytes_by_op(both_passes(backend, half_norm, nodes, edges, layers)))
+    return fake_tensors()
+
+
+def step_bytes(backend: str, half_norm: bool, nodes: int = NODES, layers: int = LAYERS) -> dict[str, int]:
+    """Bytes by kind of op, without the optimizer's. `half_norm` says that LayerNorm returns float16, not float32."""
+    with without_values(backend):
+        return by_kind(bytes_by_op(both_passes(backend, half_norm, nodes, layers)))

@@ -54,6 +54,8 @@ def run_benchmarks(
     repeats: int | None = None,
     counted: bool = True,
 ) -> Results:
+    from gpulab.benchmarks import meshgraphnet_counts  # which imports this file
+
     results = Results(datetime.date.today().isoformat(), describe(device), {})
     file = ResultFile(output)
     for name in names:
@@ -82,6 +84,11 @@ def run_benchmarks(
                     file.save(results)
     if results.counted:
         print(f"\nCounted GPU work\n{gpu_work_table(results.counted)}")
+    if counted and "meshgraphnet" in names and only.lower() in meshgraphnet_counts.WORKLOAD.lower():
+        steps = meshgraphnet_counts.count_bars()
+        results.counted += steps
+        file.save(results)
+        print(f"\n{meshgraphnet_counts.counts_table(steps)}")
     if results.benchmarks or results.counted:
         print(f"\nSaved {file.path}")
     return results

@@ -158,3 +158,39 @@ def before_compiled_code(tell: Callable[[str], None]) -> Iterator[None]:
 def forget_compiled(function: Callable[..., object]) -> None:
     """Drop what `torch.compile` has made of this function, and of no other."""
     torch._dynamo.reset_code(function.__code__)
+
+
+def inductor_until(last_step: Callable[..., Callable[..., Any]]) -> Callable[..., Any]:
+    """A back end for `torch.compile`: Inductor, up to where it has the graph of each pass. It then calls `last_step`
+    with that graph, its inputs and its options, for a function that takes a list of the inputs."""
+    from torch._inductor.compile_fx import compile_fx
+
+    def boxed(*args: Any, **options: Any) -> Any:
+        function: Any = last_step(*args, **options)
+        function._boxed_call = True
+        return function
+
+    def backend(graph: torch.fx.GraphModule, inputs: list[Any]) -> Any:
+        with torch._functorch.config.patch(enable_autograd_cache=False):
+            return compile_fx(graph, inputs, inner_compile=boxed)
+
+    return backend
+
+
+def inductors_bytes(graph: torch.fx.GraphModule, inputs: list[Any], **options: Any) -> int:
+    """Inductor's own count of the bytes that its fused kernels would move. It writes no code, and spoils the graph."""
+    from torch._inductor import compile_fx, config
+
+    class Counted(BaseException):  # which Inductor does not take for an error of its own
+        pass
+
+    def stop(kernels: list[Any]) -> None:
+        raise Counted(sum(kernel.get_read_write_buffers_sizes() for kernel in kernels))
+
+    # For several threads it would leave each scatter to torch, which it does not do on a GPU.
+    with config.patch({"_post_fusion_custom_pass": stop, "fx_graph_cache": False, "cpp.threads": 1}):
+        try:
+            compile_fx.compile_fx_inner(graph, inputs, **options)
+        except Counted as counted:
+            return counted.args[0]
+    raise RuntimeError("Inductor did not say which kernels it has fused")

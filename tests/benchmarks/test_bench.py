@@ -5,7 +5,7 @@ import matplotlib.pyplot as plt
 import pytest
 import torch
 
-from gpulab.benchmarks import ball_query, layer_norm, meshgraphnet, neighbor_list
+from gpulab.benchmarks import ball_query, layer_norm, meshgraphnet, meshgraphnet_counts, neighbor_list
 from gpulab.benchmarks.gpu_work import gpu_work_table
 from gpulab.benchmarks.peers import if_available
 from gpulab.benchmarks.runner import Workload
@@ -47,6 +47,7 @@ def test_each_benchmark_runs(tmp_path, monkeypatch, capsys, device, name, only):
     small, car = meshgraphnet.cylinder_mesh(50), ball_query.car
     monkeypatch.setattr(meshgraphnet, "cylinder_mesh", lambda nodes: small)
     monkeypatch.setattr(meshgraphnet, "MeshGraphNet", partial(meshgraphnet.MeshGraphNet, layers=1))
+    monkeypatch.setattr(meshgraphnet, "why_not_compiled", lambda device: "lesson 6 runs it")
     monkeypatch.setattr(ball_query, "car", lambda every, radius, cap: car(63 * every, radius, cap))
     output = tmp_path / "out.json"
     assert (
@@ -72,6 +73,7 @@ def test_counted_work_is_printed_and_saved_beside_the_peers(cuda_compiler, tmp_p
     monkeypatch.setattr(neighbor_list, "protein_in_water", lambda: ("water", water))
     monkeypatch.setattr(ball_query, "with_physicsnemo", lambda *problem: "it is not installed")
     monkeypatch.setattr(layer_norm, "counted_workloads", list)
+    monkeypatch.setattr(meshgraphnet_counts, "count_bars", list)
     assert main(["bench", "all", "--only", "counted", "--output", str(tmp_path / "out.json")]) == 0
     results, printed = load_results(tmp_path / "out.json"), capsys.readouterr().out
     ours = [work for work in results.counted if work.name == "gpulab"]

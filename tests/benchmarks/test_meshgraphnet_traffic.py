@@ -29,8 +29,8 @@ def test_the_norms_dtype_sets_the_bytes_of_what_follows(backend, half_norm, item
 
 @pytest.mark.parametrize("backend", ["pyg", "fused"])
 def test_fake_tensors_count_as_real_ones_do(backend):
-    real = by_kind(bytes_by_op(both_passes(backend, False, nodes=10, edges=60, layers=1)))
-    assert step_bytes(backend, False, nodes=10, edges=60, layers=1) == real
+    real = by_kind(bytes_by_op(both_passes(backend, False, nodes=10, layers=1)))
+    assert step_bytes(backend, False, nodes=10, layers=1) == real
 
 
 def test_the_copy_of_dgls_block_has_its_values_and_moves_its_bytes():

@@ -125,6 +125,16 @@ def test_the_compiler_follows_the_predicates_and_forgets_one_function(internals)
         assert compiled(torch.ones(1)) == 2 and len(graphs) == 2
 
 
+def test_inductor_counts_the_bytes_of_a_fused_kernel(internals):
+    def last_step(graph, inputs, **options):
+        moved = internals.inductors_bytes(graph, inputs, **options)
+        return lambda inputs: [torch.tensor(moved + len(inputs))]
+
+    with relying_on("compile_fx, _post_fusion_custom_pass or get_read_write_buffers_sizes"):
+        compiled = torch.compile(lambda x, y: (x * y).sin() + x, backend=internals.inductor_until(last_step))
+        assert compiled(torch.ones(1000), torch.ones(1000)) == 3 * 4000 + 2  # it reads two arrays, and writes one
+
+
 def test_change_count(internals):
     x = torch.ones(2)
     with relying_on("Tensor._version"):
