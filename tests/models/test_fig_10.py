@@ -30,6 +30,11 @@ def dgl():
         pytest.skip(str(error))
 
 
+@pytest.fixture(autouse=True)
+def without_compiling(monkeypatch):
+    monkeypatch.setattr(meshgraphnet, "why_not_compiled", lambda device: "too slow for these tests")
+
+
 def test_the_published_bar_trains_the_librarys_bare_module(monkeypatch):
     monkeypatch.setattr(meshgraphnet, "why_untimed", lambda kernel, device: None)
     flow, called = cylinder_flow(cylinder_mesh(50)), set()
@@ -58,39 +63,53 @@ def test_results_and_the_doctor_mark_it(dgl, tmp_path, monkeypatch, lacks, name)
     output = tmp_path / "out.json"
     main(["bench", "meshgraphnet", "--only", "2,500", "--repeats", "1", "--device", "cpu", "--output", str(output)])
     ran = [m.name for m in load_results(output).benchmarks["meshgraphnet"] if m.status == "ok"]
-    assert ran == [f"{name} + nn.LayerNorm", "PyG + nn.LayerNorm", "fused + nn.LayerNorm"]
+    assert ran == [f"{name} + nn.LayerNorm", "PyG + nn.LayerNorm", "fused"]
     assert ("allocator" in doctor.graph_library_on("dgl", "dgl", "cpu")) is lacks
 
 
-def test_the_lesson_draws_the_benchmarks_bars_with_the_mark(dgl, monkeypatch):
+def bars_by_panel(figure):
+    """For each panel, the length of the bar in each row that has one."""
+    names = [label.get_text() for label in figure.axes[0].get_yticklabels()]
+    return [{names[round(bar.get_center()[1])]: bar.get_width() for bar in axes.patches} for axes in figure.axes]
+
+
+def test_the_lesson_draws_every_bar_and_marks_what_it_is(dgl, monkeypatch):
     cells = [cell.source for cell in nbformat.read(ROOT / "notebooks/06_meshgraphnet.ipynb", 4).cells]
-    first = next(number for number, source in enumerate(cells) if "BARS = " in source)
+    chosen = [source for source in cells if any(call in source for call in ("sweep(", "recorded_counts(", "fig_10("))]
     monkeypatch.setattr(meshgraphnet, "dgl_lacks_torchs_allocator", lambda device: True)
     names = {"wb": wb, "figures": figures, "cylinder_flow": cylinder_flow, "cylinder_mesh": lambda _: cylinder_mesh(50)}
     names |= {"device": "cpu", "on_gpu": False, "measured": "", "sizes": Sizes(fig_10_blocks=1)}
     monkeypatch.setattr(plt, "show", lambda: None)
-    exec(f"{cells[first]}\n{cells[first + 1]}", names)
-    assert names["BARS"] == meshgraphnet.BARS
+    monkeypatch.chdir(ROOT / "notebooks")
+    exec("\n".join(chosen), names)
     figure = plt.gcf()
     plt.close()
-    labels = [text.get_text() for text in figure.axes[0].get_legend().get_texts()] + [figure.axes[0].get_ylabel()]
-    drawn, caption = (" ".join(text.split()) for text in (" ".join(labels), figure.get_supxlabel()))
-    assert drawn.count("DGL (no torch allocator) + nn.LayerNorm") == 2
-    assert "Transformer Engine" not in drawn and caption.count("not available") == 1
-    assert all(name in caption for name, (_, kernel) in meshgraphnet.BARS.items() if kernel)
+    assert [axes.get_title().split()[0] for axes in figure.axes] == ["Published", "Predicted", "Measured"]
+    published, predicted, measured = bars_by_panel(figure)
+    assert list(measured) == ["DGL (no torch allocator) + nn.LayerNorm", "PyG + nn.LayerNorm", "fused"]
+    assert len(published) == 3 and len(predicted) == len(meshgraphnet.BARS)
+    assert predicted["PyG + Transformer Engine"] == predicted["PyG + torch's kernel, half output"]
+    assert predicted["fused"] == pytest.approx(336 / 697, abs=0.01)
+    assert all(bar.get_hatch() for bar in figure.axes[1].patches)
 
 
-def test_a_back_end_keeps_its_color_whichever_others_ran():
-    def colors(names):
-        figures.plot_fig_10(Timings([Measurement(name, "1", 1, [1.0], peak_bytes=1) for name in names], "a GPU"))
-        times, _, memory = plt.gcf().axes
-        plt.close()
-        legends = [axes.get_legend_handles_labels() for axes in (times, memory)]
-        return [{label: bars[0].get_facecolor() for bars, label in zip(*legend, strict=True)} for legend in legends]
+def test_each_size_is_drawn_against_its_first_bar_that_ran():
+    rows = [Measurement("DGL", "1", 1, status="not available"), Measurement("PyG", "1", 1, [4.0])]
+    rows += [Measurement("fused", "1", 1, [1.0]), Measurement("PyG", "2", 2, status="out of memory")]
+    rows += [Measurement("fused", "2", 2, [3.0]), Measurement("fused", "3", 3, status="out of memory")]
+    figures.plot_fig_10(Timings(rows, "a GPU"), {"DGL": 0.2, "fused": 0.1}, "H100")
+    figure = plt.gcf()
+    plt.close()
+    assert bars_by_panel(figure)[1:] == [{"DGL": 1, "fused": 0.5}, {"PyG": 1, "fused": 0.25}, {"fused": 1}, {}]
+    assert [axes.get_xlabel().split("\n")[-1] for axes in figure.axes[1:4]] == ["DGL", "PyG", "fused"]
+    assert "out of memory" in [text.get_text() for text in figure.axes[3].texts]
 
-    every_bar, in_memory = colors(meshgraphnet.BARS)
-    assert every_bar == in_memory and len(set(every_bar.values())) == len(meshgraphnet.BARS)
-    assert colors(["fused + nn.LayerNorm", "PyG + nn.LayerNorm"])[0].items() < every_bar.items()
+
+def test_triton_is_never_timed_in_the_interpreter(device, monkeypatch):
+    pytest.importorskip("triton")
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
+    reason = meshgraphnet.training_step(cylinder_flow(cylinder_mesh(50)).to(device), *meshgraphnet.BARS["triton"])
+    assert ("interpreter" if device.type == "cuda" else "needs a CUDA device") in reason
 
 
 def test_a_dgl_without_cuda_is_not_available(dgl, cuda):

@@ -35,7 +35,7 @@ class Sizes(NamedTuple):
     # Lesson 6
     block_nodes: int = 8000
     profiled_nodes: int = 2500
-    fig_10_nodes: tuple[int, ...] = (1000, 2000, 3000)
+    fig_10_nodes: tuple[int, ...] = (3000,)  # each size is compiled anew
     fig_10_blocks: int = 3
     # Lesson 7
     scan_points: int = 4096
