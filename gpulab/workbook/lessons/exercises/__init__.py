@@ -3,6 +3,7 @@
 from gpulab.workbook.lessons.exercises import (  # noqa: F401
     ball_query,
     first_kernels,
+    fusion,
     layer_norm,
     meshgraphnet,
     neighbor_list,
