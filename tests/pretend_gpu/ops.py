@@ -63,6 +63,9 @@ def run_as_a_gpu_would(op, name, args, options):
         order = torch.randperm(len(index), generator=shuffler)
         return op(total, axis, index[order], rows.index_select(axis, order), *rest, **options)
     if name in PRODUCTS and all(tensor.dtype == args[0].dtype in HALVES for tensor in args):
+        if "out" in options:
+            others = {key: value for key, value in options.items() if key != "out"}
+            return options["out"].copy_(run_as_a_gpu_would(op.overloadpacket.default, name, args, others))
         wide = op(*(tensor.float() for tensor in args), **options)  # as tensor cores sum, and far quicker on a CPU
         return args[0].copy_(wide) if name.endswith("_") else wide.to(args[0].dtype)
     if name == "native_layer_norm_backward" and args[0].dtype in HALVES:  # CUDA's kernel sums in float32
