@@ -3,6 +3,7 @@
 import html
 import inspect
 from collections.abc import Mapping, Sequence
+from types import ModuleType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import matplotlib.pyplot as plt
@@ -130,11 +131,10 @@ def show_what_stays_on_the_chip() -> None:
     show("A diagram of the forward pass. Each orange box is an intermediate result, with a row for each edge.")
 
 
-def show_source(*kernels: Any) -> None:
-    """Each kernel's text, folded."""
-    for kernel in kernels:
-        text = html.escape(inspect.getsource(kernel.fn))
-        display(HTML(f"<details><summary>The source of {kernel.fn.__name__}</summary><pre>{text}</pre></details>"))
+def show_source(module: ModuleType) -> None:
+    """Its text, folded."""
+    text = html.escape(inspect.getsource(module))
+    display(HTML(f"<details><summary>The source of {module.__name__}</summary><pre>{text}</pre></details>"))
 
 
 def needs_table(builds: Mapping[tuple[str, int, int], "Needs"]) -> Table:
