@@ -62,7 +62,7 @@ def test_both_passes_of_the_edges(kernels):
 
     partial_sums = torch.empty(FAR // TILE + 1, 5, WIDTH)
     grads = ending_in(upstream), ending_in(grad_incoming), result, (scratch,) * 2, (scratch,) * 3, partial_sums
-    kernels.update_backward[(1,)](*update, *grads, **SETTINGS)
+    kernels.update_backward[(1,)](*update, matrices.mT.contiguous(), *grads, **SETTINGS)
     check_close(result[FAR:], e64.grad, 0.01)
     check_close(partial_sums[-1, 4], (upstream.double() + grad_incoming[destination]).sum(0), 0.01)
 

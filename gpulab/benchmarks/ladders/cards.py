@@ -5,7 +5,7 @@ from gpulab.lockstep.model import GPUS
 from gpulab.lockstep.prediction import Estimate
 
 RATES = GPUS | {
-    "RTX 3090": GPUS["RTX A6000"]._replace(processors=82, clock=1.695e9, bandwidth=936e9),
+    "RTX 3090": GPUS["RTX A6000"]._replace(processors=82, clock=1.695e9, bandwidth=936e9, tensor_flops=71e12),
     "A100 with 80 GB": GPUS["A100"]._replace(bandwidth=2039e9),
     "H200": GPUS["H100"]._replace(bandwidth=4800e9),
 }

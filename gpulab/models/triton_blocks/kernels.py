@@ -34,21 +34,20 @@ def store_rows(table: tl.tensor, row: tl.tensor, live: tl.tensor, tile: tl.tenso
 
 
 @triton.jit
-def matrix(matrices: tl.tensor, number: tl.constexpr, WIDTH: tl.constexpr) -> tl.tensor:
-    line = tl.arange(0, WIDTH)
-    return tl.load(matrices + (number * WIDTH + line[:, None]) * WIDTH + line[None, :])
-
-
-@triton.jit
 def vector(vectors: tl.tensor, number: tl.constexpr, WIDTH: tl.constexpr) -> tl.tensor:
     return tl.load(vectors + number * WIDTH + tl.arange(0, WIDTH)[None, :])
 
 
 @triton.jit
-def times(tile: tl.tensor, weight: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
-    """`tile @ weight`, worked out as its transpose. An H100 shares a product among its warps by rows, 16 to a warp,
-    and our tiles have more columns than rows. This way, the backward kernel is predicted to take half the time."""
-    return tl.trans(tl.dot(tl.trans(weight), tl.trans(tile.to(weight.dtype)), input_precision=PRECISION))
+def times(
+    tile: tl.tensor, matrices: tl.tensor, number: tl.constexpr, WIDTH: tl.constexpr, PRECISION: tl.constexpr
+) -> tl.tensor:
+    """`tile @ matrices[number].T`, as in `nn.Linear`."""
+    line = tl.arange(0, WIDTH)
+    weight = tl.load(matrices + (number * WIDTH + line[:, None]) * WIDTH + line[None, :])
+    # An H100 gives each warp 16 rows of a product, and our tiles have too few rows for that. So work out the
+    # transpose, which halves the backward kernel's predicted time.
+    return tl.trans(tl.dot(weight, tl.trans(tile.to(weight.dtype)), input_precision=PRECISION))
 
 
 @triton.jit
@@ -83,7 +82,7 @@ def linear(
     WIDTH: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> tl.tensor:
-    return times(tile, tl.trans(matrix(matrices, layer, WIDTH)), PRECISION) + vector(vectors, layer, WIDTH)
+    return times(tile, matrices, layer, WIDTH, PRECISION) + vector(vectors, layer, WIDTH)
 
 
 @triton.jit
@@ -105,7 +104,7 @@ def first_layer(
         return own, own + vector(vectors, 0, WIDTH)
     else:
         if source is None:
-            rest = times(load_rows(others, row, live, WIDTH), tl.trans(matrix(matrices, 3, WIDTH)), PRECISION)
+            rest = times(load_rows(others, row, live, WIDTH), matrices, 3, WIDTH, PRECISION)
         else:
             start = 2 * tl.load(source + row, live, 0)
             end = 2 * tl.load(destination + row, live, 0) + 1
@@ -154,6 +153,7 @@ def update_backward(
     destination: tl.tensor,
     matrices: tl.tensor,
     vectors: tl.tensor,
+    transposed: tl.tensor,
     grad_updated: tl.tensor,
     grad_incoming: tl.tensor,
     grad_rows: tl.tensor,
@@ -167,7 +167,8 @@ def update_backward(
     SILU: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
-    """The edges read `grad_incoming`, the gradient of their sums, and the nodes write it.
+    """`transposed` holds each of the `matrices` transposed. The edges read `grad_incoming`, the gradient of their sums,
+    and the nodes write it.
 
     The matrices' gradients are sums over all rows, and three of them would fill three quarters of a processor's
     registers. So the kernel stores their factors, `hidden` and `grad_layers`, and leaves those products to torch.
@@ -196,16 +197,16 @@ def update_backward(
     # Back through the layers.
     store_column_sums(partial_sums, 2, grad, WIDTH)
     store_rows(grad_layers[2], row, live, grad, WIDTH)
-    grad = times(grad, matrix(matrices, 2, WIDTH), PRECISION) * second_slope
+    grad = times(grad, transposed, 2, WIDTH, PRECISION) * second_slope
     store_column_sums(partial_sums, 1, grad, WIDTH)
     store_rows(grad_layers[1], row, live, grad, WIDTH)
-    grad = times(grad, matrix(matrices, 1, WIDTH), PRECISION) * first_slope
+    grad = times(grad, transposed, 1, WIDTH, PRECISION) * first_slope
     store_column_sums(partial_sums, 0, grad, WIDTH)
     store_rows(grad_layers[0], row, live, grad, WIDTH)
     if others is not None:
-        store_rows(grad_rows, row, live, upstream + times(grad, matrix(matrices, 0, WIDTH), PRECISION), WIDTH)
+        store_rows(grad_rows, row, live, upstream + times(grad, transposed, 0, WIDTH, PRECISION), WIDTH)
     if others is not None and source is None:
-        store_rows(grad_incoming, row, live, times(grad, matrix(matrices, 3, WIDTH), PRECISION), WIDTH)
+        store_rows(grad_incoming, row, live, times(grad, transposed, 3, WIDTH, PRECISION), WIDTH)
 
 
 @triton.jit(do_not_specialize=["count"])

@@ -97,7 +97,8 @@ def backward(
     grad_rows = grad_layers[0] if is_encoder else torch.empty_like(update.rows)
     partial_sums = update.vectors.new_empty(-(-count // tile["TILE"]), *update.vectors.shape)
     grads = grad_updated, grad_incoming, grad_rows, hidden, grad_layers, partial_sums
-    launch("update_backward", *update, *grads, dtype=dtype, count=count, eps=eps, SILU=silu, **tile)
+    transposed = update.matrices.mT.contiguous()  # in TF32, doing so in the kernel would double its predicted time
+    launch("update_backward", *update, transposed, *grads, dtype=dtype, count=count, eps=eps, SILU=silu, **tile)
 
     grad_matrices = torch.zeros_like(update.matrices)
     if not is_encoder:
