@@ -5,7 +5,6 @@ import torch
 from torch import nn
 
 from gpulab.models import MeshGraphNet
-from gpulab.models.triton_blocks import weights_of
 from gpulab.workbook.lessons import edge_update
 from gpulab.workbook.measure.traffic import bytes_moved
 from tests.helpers import ROOT
@@ -109,7 +108,9 @@ def test_the_right_answer_is_that_of_the_models_own_block():
     for vector in mlp[5].parameters():
         nn.init.normal_(vector)
     mlp.double()
-    weights, vectors = weights_of(mlp, 0, torch.float64)
+    for_e, *for_ends = mlp[0].weight.chunk(3, 1)
+    weights = torch.stack([for_e, mlp[2].weight, mlp[4].weight, *for_ends])
+    vectors = torch.stack([mlp[0].bias, mlp[2].bias, mlp[4].bias, mlp[5].weight, mlp[5].bias])
     e, x = job.e.double(), job.x.double()
     expected = e + mlp(torch.cat([e, x[job.graph.source], x[job.graph.destination]], 1))
     new_e, total, *_ = edge_update.in_float64(job._replace(weights=weights, vectors=vectors))

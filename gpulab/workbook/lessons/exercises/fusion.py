@@ -157,7 +157,7 @@ class FilteredSum(TritonExercise):
 
     def inputs(self, draw: Draw, size: int) -> Inputs:
         degrees = draw.whole(0, 7, size)
-        degrees[draw.choice(0, size - 1)] = {3: 2, 37: draw.choice(70, 270), LARGEST: 19}[size]  # a hub
+        degrees[draw.choice(0, size - 1)] = {3: 2, 37: draw.choice(70, 140), LARGEST: 19}[size]  # a hub
         starts = torch.nn.functional.pad(degrees.cumsum(0), (1, 0))
         edges, width = int(starts[-1]), width_for(size)
         x, filters = draw.normal(size, width).float(), draw.normal(edges, width).float()
