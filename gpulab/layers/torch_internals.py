@@ -171,6 +171,8 @@ def inductor_until(last_step: Callable[..., Callable[..., Any]]) -> Callable[...
         return function
 
     def backend(graph: torch.fx.GraphModule, inputs: list[Any]) -> Any:
+        mode: Any = torch._guards.TracingContext.get().fake_mode  # torch 2.10 refuses inputs that another has faked
+        inputs = [mode.from_tensor(each, static_shapes=True) if torch.is_tensor(each) else each for each in inputs]
         with torch._functorch.config.patch(enable_autograd_cache=False):
             return compile_fx(graph, inputs, inner_compile=boxed)
 

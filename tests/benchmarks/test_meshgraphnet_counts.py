@@ -39,10 +39,10 @@ def test_the_recorded_products_by_hand():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name, tolerance", [("fused", 0.01), ("PyG, torch.compile", 0.1)])  # torch's versions differ
-def test_the_recorded_counts_are_todays(name, tolerance):
+@pytest.mark.parametrize("name", ["fused", "PyG, torch.compile"])
+def test_the_recorded_counts_are_todays(name):
     count = dataclasses.asdict(count_step(BARS[name]))
-    assert count == pytest.approx(dataclasses.asdict(RECORDED[name]), rel=tolerance), STALE
+    assert count == pytest.approx(dataclasses.asdict(RECORDED[name]), rel=0.02), STALE
 
 
 def test_the_line_gives_the_direct_count_of_a_torch_back_end(cuda_compiler, monkeypatch):

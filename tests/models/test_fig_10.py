@@ -12,6 +12,7 @@ from gpulab.benchmarks import meshgraphnet
 from gpulab.commands import doctor
 from gpulab.commands.cli import main
 from gpulab.models import message_passing
+from gpulab.models.triton_blocks.launches import refusal
 from gpulab.workbook import load_results
 from gpulab.workbook.data.flow import cylinder_flow
 from gpulab.workbook.data.geometry import cylinder_mesh
@@ -110,6 +111,21 @@ def test_triton_is_never_timed_in_the_interpreter(device, monkeypatch):
     monkeypatch.setenv("TRITON_INTERPRET", "1")
     reason = meshgraphnet.training_step(cylinder_flow(cylinder_mesh(50)).to(device), *meshgraphnet.BARS["triton"])
     assert ("interpreter" if device.type == "cuda" else "needs a CUDA device") in reason
+
+
+def test_triton_gives_a_refusal_as_its_reason_and_hides_no_fault(cuda, monkeypatch):
+    def forward(*args):
+        raise error
+
+    pytest.importorskip("gpulab.models.triton_blocks.kernels")
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    monkeypatch.setattr(meshgraphnet.MeshGraphNet, "forward", forward)
+    flow, error = cylinder_flow(cylinder_mesh(50)).to(cuda), refusal("too little shared memory")
+    assert "shared memory" in meshgraphnet.training_step(flow, *meshgraphnet.BARS["triton"], layers=1)
+    error = RuntimeError("a fault")
+    step = meshgraphnet.training_step(flow, *meshgraphnet.BARS["triton"], layers=1)
+    with pytest.raises(RuntimeError, match="a fault"):
+        step()
 
 
 def test_a_dgl_without_cuda_is_not_available(dgl, cuda):
