@@ -1,5 +1,5 @@
-"""MeshGraphNet under `torch.compile`, a part at a time. The blocks then share one build, and compiling takes seconds
-where the whole model would take minutes. Only the work between two parts cannot be fused."""
+"""MeshGraphNet under `torch.compile`, a part at a time. The blocks then share one build, so fifteen compile as
+quickly as one. The price is that no kernel spans two parts."""
 
 import functools
 from collections.abc import Callable
