@@ -30,18 +30,13 @@ def in_forward_mode() -> bool:
 
 
 def in_tracer() -> bool:
-    """Whether the compiler, `torch.jit.trace` or a dispatch mode, such as that of `make_fx`, sees each op."""
-    if torch.compiler.is_compiling() or torch.jit.is_tracing():
-        return True
-    return torch._C._len_torch_dispatch_stack() + torch._ops._len_torch_dispatch_stack_pre_dispatch() > 0
-
-
-def only_watched() -> bool:
-    """Whether all that sees the ops is a mode that says `only_watches`. A call should then take its usual path."""
+    """Whether the compiler, `torch.jit.trace` or a dispatch mode, such as that of `make_fx`, sees each op. A mode that
+    says `only_watches` is no tracer: under it, a call should take its usual path."""
     if torch.compiler.is_compiling() or torch.jit.is_tracing() or torch._ops._len_torch_dispatch_stack_pre_dispatch():
+        return True
+    if not torch._C._len_torch_dispatch_stack():
         return False
-    modes = torch.utils._python_dispatch._get_current_dispatch_mode_stack()
-    return sum(hasattr(mode, "only_watches") for mode in modes) == torch._C._len_torch_dispatch_stack()
+    return not all(hasattr(m, "only_watches") for m in torch.utils._python_dispatch._get_current_dispatch_mode_stack())
 
 
 def is_transformed(*tensors: torch.Tensor | None) -> bool:
@@ -56,7 +51,7 @@ def is_transformed(*tensors: torch.Tensor | None) -> bool:
 
 def holds_real_values(*values: object) -> bool:
     """Whether the memory of those that are tensors holds their values, in a call that nothing traces or transforms."""
-    if (in_tracer() and not only_watched()) or in_func_transform():
+    if in_tracer() or in_func_transform():
         return False
     tensors = (value for value in values if isinstance(value, torch.Tensor))
     plain = torch.Tensor, torch.nn.Parameter
@@ -131,6 +126,14 @@ def custom_op_kernel(op: torch.library.CustomOpDef, device: torch.device) -> Cal
     return op._backend_fns.get(device.type, op._backend_fns.get(None))
 
 
+def callers_autocast(op: Any, device: torch.device) -> torch.autocast:
+    """A dispatch mode runs with autocast off. This is what a custom op's body would have had without the mode."""
+    with torch.overrides.enable_reentrant_dispatch():
+        enabled = torch.is_autocast_enabled(device.type)
+    has_own_rule = torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), f"Autocast{device.type.upper()}")
+    return torch.autocast(device.type, enabled=enabled and not has_own_rule)
+
+
 @contextlib.contextmanager
 def before_compiled_code(tell: Callable[[str], None]) -> Iterator[None]:
     """Calls `tell` with a name as any thread enters a compiled function, or the backward pass of one."""
@@ -140,7 +143,7 @@ def before_compiled_code(tell: Callable[[str], None]) -> Iterator[None]:
 
     def tell_and_choose(callback: Any) -> Any:
         chosen, node = choose(callback), torch._C._current_autograd_node()
-        if chosen is not None:  # None is for code that is hidden from the compiler, as all that it has made is
+        if None not in (callback, chosen):  # None is for code hidden from the compiler, as all that it has made is
             function = inspect.unwrap(sys._getframe(1).f_locals["fn"])
             function = getattr(function, "__self__", function)
             tell(f"the compiled {getattr(function, '__name__', type(function).__name__)}")

@@ -17,6 +17,7 @@ class Ledger:
 
 LEDGERS = contextvars.ContextVar[tuple[Ledger, ...]]("gpulab.ledgers", default=())  # one for each nested call
 of_all_threads: set[Ledger] = set()
+IN_AN_OP = contextvars.ContextVar("gpulab.in_an_op", default=False)
 
 
 def note_uncounted(name: str, reason: str) -> str:
@@ -44,3 +45,13 @@ def open_ledger() -> Iterator[Ledger]:
         LEDGERS.reset(token)
     if ledger.uncounted:
         raise RuntimeError(ledger.uncounted[0])
+
+
+@contextlib.contextmanager
+def counted_as_one_op() -> Iterator[None]:
+    """Lockstep leaves a launch inside it alone. On a GPU, some of torch's own ops are Triton kernels."""
+    token = IN_AN_OP.set(True)
+    try:
+        yield
+    finally:
+        IN_AN_OP.reset(token)

@@ -13,7 +13,7 @@ import torch
 
 from gpulab.layers.torch_internals import has_no_memory
 from gpulab.lockstep.import_watch import watching_for
-from gpulab.lockstep.ledger import LEDGERS, ON_ANOTHER_THREAD, note_uncounted
+from gpulab.lockstep.ledger import IN_AN_OP, LEDGERS, ON_ANOTHER_THREAD, note_uncounted
 from gpulab.lockstep.machine.arguments import Argument, spans_of
 from gpulab.lockstep.machine.byte_meter import ByteMeter
 from gpulab.lockstep.machine.program import Program
@@ -88,6 +88,8 @@ def note_passing_launch(kernel: object = None, *rest: object) -> None:
 def only_in_lockstep(stand_in: Callable[..., Any], original: Callable[..., Any]) -> Callable[..., Any]:
     def either(*args: object, **options: object) -> Any:
         __tracebackhide__ = True
+        if IN_AN_OP.get():
+            return original(*args, **options)
         if RUNNING.get():
             return stand_in(*args, **options)
         note_passing_launch(*args)

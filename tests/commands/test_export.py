@@ -11,7 +11,7 @@ import nbformat
 import pytest
 
 from gpulab.commands.cli import main
-from gpulab.commands.export import LAYERS, defined_names, export_layer, export_short
+from gpulab.commands.export import LAYERS, Source, defined_names, export_layer, export_short, only_needed
 from tests.helpers import ROOT, run_python
 
 CHECKS = {
@@ -154,3 +154,8 @@ def test_all_pasted_twice_into_a_notebook_beside_the_package(tmp_path):
 def test_a_file_holds_only_those_private_names_of_torch_that_it_needs():
     assert "_assert_async" in export_layer("neighbor_list") and "_assert_async" not in export_layer("layer_norm")
     assert not any("FakeTensorMode" in export_layer(layer) for layer in LAYERS)
+
+
+def test_a_definition_that_is_dropped_takes_its_decorators_along():
+    source = Source("", [], [], set(), "@first\n@second\ndef dropped(): pass\ndef kept(): pass\n")
+    assert only_needed(source, {"kept"}).code == "def kept(): pass"

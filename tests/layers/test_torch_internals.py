@@ -252,11 +252,26 @@ def test_a_mode_that_only_watches_is_no_tracer(internals):
     class Watcher(Tracer):
         only_watches = True
 
-    x = torch.ones(1)
     with relying_on("torch.utils._python_dispatch._get_current_dispatch_mode_stack"), Watcher():
-        assert internals.holds_real_values(x)
+        assert not internals.in_tracer()
         with Tracer():
-            assert not internals.holds_real_values(x)
+            assert internals.in_tracer()
+        with internals.fake_tensors():
+            assert internals.in_tracer()
+
+
+def test_a_mode_can_tell_its_callers_autocast(internals):
+    class Mode(internals.TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            with internals.callers_autocast(op, x.device):
+                return torch.tensor(torch.is_autocast_enabled("cpu"))
+
+    x = torch.ones(1)
+    with relying_on("torch._C._dispatch_has_kernel_for_dispatch_key"), Mode():
+        without = x.neg()
+        with torch.autocast("cpu"):
+            within = x.neg()
+    assert within and not without
 
 
 def test_tensors_without_memory(internals):

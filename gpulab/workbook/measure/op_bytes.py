@@ -53,19 +53,27 @@ def scatter_bytes(name: str, in_place: bool, arguments: dict[str, Any]) -> int:
     return bytes_in(others) + (2 * sent if adds else sent) + (2 * target.nbytes if copies else 0)
 
 
+def by_name(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    return {parameter.name: value for parameter, value in zip(schema_of(op).arguments, args, strict=False)} | kwargs
+
+
+def written_bytes(op: Any, arguments: dict[str, Any], result: Any) -> int:
+    """The size of its results, and of the arguments that it changes."""
+    changed = [arguments.get(p.name) for p in schema_of(op).arguments if p.alias_info and p.alias_info.is_write]
+    return bytes_in([result, changed])
+
+
 def op_bytes(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> int:
     name = op.overloadpacket.__name__.removesuffix("_")
     if op.is_view or torch.Tag.inplace_view in op.tags or name in FREE:
         return 0
-    parameters = schema_of(op).arguments
-    arguments = {parameter.name: value for parameter, value in zip(parameters, args, strict=False)} | kwargs
-    changed = [arguments.get(p.name) for p in parameters if p.alias_info and p.alias_info.is_write]
-    outputs = {parameter.name for parameter in parameters if parameter.is_out}
+    arguments = by_name(op, args, kwargs)
+    outputs = {parameter.name for parameter in schema_of(op).arguments if parameter.is_out}
     inputs = {key: value for key, value in arguments.items() if key not in outputs}
     if name in SCATTERS:
         return scatter_bytes(name, schema_of(op).is_mutable and not outputs, inputs)
 
-    written = bytes_in([result, changed])
+    written = written_bytes(op, arguments, result)
     others = list(inputs.values())[1:]
     if name in GATHERS:
         return written + bytes_in(others) + written

@@ -8,15 +8,16 @@ import torch
 
 from gpulab.layers.torch_internals import (
     TorchDispatchMode,
+    callers_autocast,
     custom_op_kernel,
     custom_op_named,
     has_no_memory,
     schema_of,
     tree_leaves,
 )
-from gpulab.lockstep.ledger import open_ledger, refuse
+from gpulab.lockstep.ledger import counted_as_one_op, open_ledger, refuse
 from gpulab.lockstep.run import lockstep_if_needed
-from gpulab.workbook.measure.op_bytes import op_bytes
+from gpulab.workbook.measure.op_bytes import by_name, op_bytes, written_bytes
 
 TORCHS_OWN = {"aten", "prims", "profiler", "quantized", "mkldnn", "c10d", "_c10d_functional"}  # namespaces
 
@@ -40,7 +41,8 @@ class Traffic(TorchDispatchMode):
             return result
         if op.namespace not in TORCHS_OWN:
             return self.look_inside(op, args, kwargs)
-        result = op(*args, **kwargs)
+        with counted_as_one_op():
+            result = op(*args, **kwargs)
         if moved := op_bytes(op, args, kwargs, result):
             self.by_op[schema_of(op).name] += moved
         return result
@@ -57,10 +59,9 @@ class Traffic(TorchDispatchMode):
         if custom_op is None or (body := custom_op_kernel(custom_op, device)) is None:
             refuse(name, f"torch.library.custom_op has given it no body for {device}. Count a version that has one")
         before = self.by_op.total()
-        with self:
+        with callers_autocast(op, device), self:
             result = body(*args, **kwargs)
-        written = tensors if schema_of(op).is_mutable else tree_leaves(result)
-        if self.by_op.total() == before and any(isinstance(each, torch.Tensor) and each.numel() for each in written):
+        if self.by_op.total() == before and written_bytes(op, by_name(op, args, kwargs), result):
             refuse(name, "no op or kernel in its body writes its results. Use those in place of NumPy or C++")
         return result
 
@@ -92,10 +93,11 @@ def bytes_moved(function: Callable[[], object]) -> int:
     that a warp makes it, for the distinct bytes that its active lanes name, and an atomic counts as both. The exception
     is a broadcast operand, such as a weight: if two or more blocks read an array, and all read the same bytes, those
     count once for the launch. A read whose address comes from loaded data is a gather, and never gets that discount.
+    But lanes that gather or update the same bytes in one instruction pay once, where torch's ops pay for each index.
     Inside `with lockstep()`, that run also checks and counts the kernels. Otherwise nothing checks their indices.
 
     These raise an error: a kernel on CUDA, meta or fake tensors or on another thread, a custom op whose body is out
     of sight, `torch.compile`, a replayed graph, and the kernels built into DGL and Warp. These go unnoticed: NumPy, a
-    C++ extension that is not a torch op, torch's ops on another thread, and registers that a kernel spills.
+    C++ extension that is not a torch op, torch's ops on another thread, and a kernel's local memory and spills.
     """
     return sum(bytes_by_op(function).values())

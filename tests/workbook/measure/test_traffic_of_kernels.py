@@ -127,6 +127,12 @@ def test_a_gather_is_known_by_any_route(name, weighted, row):
     assert moved == 96 * (4 + 2 * row) + weighted * 32 * row
 
 
+def test_lanes_that_gather_the_same_bytes_pay_once():
+    table, index, out = torch.ones(12), torch.arange(96, dtype=torch.int32) // 8, torch.empty(96)
+    moved = wb.bytes_moved(lambda: wb.run_cuda(SOURCE, "by_shared_memory", 3, 32, table, index, out))
+    assert moved == table.nbytes + index.nbytes + out.nbytes
+
+
 READS = st.tuples(st.integers(0, 3), st.sampled_from([4, 8, 16]), st.lists(st.integers(0, 3), min_size=1, max_size=5))
 
 
@@ -230,6 +236,17 @@ def test_a_custom_op_counts_as_its_body_in_both_passes():
         "aten::sum": size + row,
     }
     torch.testing.assert_close(gradients, list(torch.autograd.grad(x.exp() * weight, [x, weight], dy)))
+
+
+def test_one_of_torchs_ops_may_be_a_triton_kernel():
+    """As `bmm` is for an outer product on a GPU, where lockstep could not run it."""
+    library = torch.library.Library("aten", "FRAGMENT")
+    library.define("traffic_test_scaled(Tensor x, Tensor weight) -> Tensor")
+    library.impl("traffic_test_scaled", triton_examples().scaled, "CompositeExplicitAutograd")
+    device = "cuda" if torch.cuda.is_available() else "cpu"  # in Triton's interpreter
+    x, weight = torch.ones(4, 32, device=device), torch.ones(32, device=device)
+    counts = bytes_by_op(lambda: torch.ops.aten.traffic_test_scaled(x, weight))
+    assert counts == {"aten::traffic_test_scaled": 2 * x.nbytes + weight.nbytes}
 
 
 def test_layer_norm_in_triton():

@@ -9,7 +9,7 @@ import pytest
 import torch
 import warp as wp
 
-from gpulab import ball_query
+from gpulab import LayerNorm, ball_query
 from gpulab.layers.torch_internals import fake_tensors
 from gpulab.models import MeshGraphNet, message_passing
 from gpulab.workbook import bytes_moved
@@ -26,6 +26,41 @@ def test_a_custom_op_of_torchs_ops_is_counted_on_any_device(device):
     x = torch.ones(100, device=device, requires_grad=True)
     assert bytes_moved(lambda: negate(x)) == 2 * X
     assert bytes_moved(lambda: negate(x[:0])) == 0
+
+
+@pytest.mark.parametrize("own_rule, dtype, moved", [(False, torch.bfloat16, 4.5 * X), (True, torch.float32, 3 * X)])
+def test_a_custom_ops_body_keeps_the_callers_autocast(own_rule, dtype, moved):
+    """Each cast reads X and writes half of that, and then the product moves half as much."""
+
+    @torch.library.custom_op(f"traffic_test::product_{own_rule}", mutates_args=())
+    def product(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+        return a @ b
+
+    if own_rule:
+        product.register_autocast("cpu", torch.float32)
+    a, b, results = torch.ones(10, 10), torch.ones(10, 10), []
+    assert bytes_moved(lambda: product(a, b)) == 3 * X
+    with torch.autocast("cpu"):
+        assert bytes_moved(lambda: results.append(product(a, b))) == moved
+        assert results[0].dtype == product(a, b).dtype == dtype
+
+
+def test_a_custom_op_that_changes_an_argument():
+    @torch.library.custom_op("traffic_test::clear", mutates_args=["x"])
+    def clear(x: torch.Tensor, other: torch.Tensor) -> None:
+        x.numpy()[:] = 0
+
+    x = torch.ones(100)
+    assert bytes_moved(lambda: clear(x[:0], x)) == 0
+    with pytest.raises(RuntimeError, match="traffic_test::clear: no op or kernel in its body"):
+        bytes_moved(lambda: clear(x, x[:0]))
+
+
+def test_a_layer_takes_its_usual_path():
+    """Under a tracer it would cast half precision to float32 and back."""
+    layer, x = LayerNorm(100, dtype=torch.bfloat16), torch.ones(8, 100, dtype=torch.bfloat16)
+    with torch.no_grad():
+        assert bytes_moved(lambda: layer(x)) == bytes_moved(lambda: torch.nn.LayerNorm.forward(layer, x))
 
 
 def test_a_custom_op_that_works_in_numpy():
@@ -75,6 +110,10 @@ def test_a_compiled_function_is_refused_and_still_compiles():
         compiled(x)
     with torch.compiler.set_stance("force_eager"):
         assert bytes_moved(lambda: compiled(x)) == 4 * X
+    with torch.compiler.set_stance("eager_on_recompile"):
+        assert bytes_moved(lambda: wave(x)) == 4 * X
+        with pytest.raises(RuntimeError, match="the compiled wave"):
+            bytes_moved(lambda: compiled(x))
     with pytest.raises(RuntimeError, match="the compiled Linear"):
         bytes_moved(lambda: torch.compile(torch.nn.Linear(100, 1), backend="eager")(x))
     with pytest.raises(RuntimeError, match="the backward pass of a compiled function"):
