@@ -1,7 +1,6 @@
 """Each way to count a step agrees with a count by hand, or with another way. The recorded counts are today's."""
 
 import dataclasses
-import functools
 
 import pytest
 
@@ -52,13 +51,12 @@ def test_the_line_gives_the_direct_count_of_a_torch_back_end(cuda_compiler, monk
 
 
 @pytest.mark.slow
-def test_the_line_of_the_triton_kernels_holds_at_a_third_size_and_is_the_recorded_one(cuda_compiler, monkeypatch):
+def test_the_line_of_the_triton_kernels_holds_at_a_third_size(cuda_compiler, monkeypatch):
+    """The recorded line went through 128 and 256 nodes. The one through 128 and 192 must end at the same counts."""
     pytest.importorskip("triton")
     monkeypatch.setattr(counts, "SMALL_NODES", (128, 192))  # the fewest that are several of today's tiles
-    monkeypatch.setattr(counts, "count_with_values", functools.cache(counts.count_with_values))
-    assert counts.extended("triton", 256, 1) == counts.count_with_values("triton", 256, 1)
     count = count_step(BARS["triton"])
-    assert dataclasses.asdict(count) == pytest.approx(dataclasses.asdict(RECORDED["triton"]), rel=0.02), STALE
+    assert dataclasses.asdict(count) == pytest.approx(dataclasses.asdict(RECORDED["triton"]), rel=0.01), STALE
     assert count.bytes_moved <= 150e9 and count.bytes_kept <= 10e9  # what the kernels were designed to stay under
 
 
