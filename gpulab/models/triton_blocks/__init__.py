@@ -21,7 +21,8 @@ def mlp_obstacle(mlp: Any) -> str | None:
         return "its kernels would skip the hooks on the blocks' MLPs and the edges' encoder. Remove them"
     if not is_plain(mlp, nn.Sequential) or len(mlp) != 6:
         return "each MLP must be three linear layers, two activations and a norm. Put those back"
-    first, activation, second, other_activation, third, norm = mlp
+    layers: list[Any] = list(mlp)
+    first, activation, second, other_activation, third, norm = layers
     for layer in (first, second, third):
         if not is_plain(layer, nn.Linear) or layer.bias is None:
             return f"its kernels know only nn.Linear with a bias, got {layer}. Merge any adapter into the weights"
