@@ -89,6 +89,11 @@ def has_hooks(module: torch.nn.Module) -> bool:
     )
 
 
+def has_global_hooks() -> bool:
+    """Hooks on every module, as from `register_module_forward_hook`."""
+    return bool(torch.nn.modules.module._has_any_global_hook())
+
+
 def weight_tables(module: torch.nn.Module) -> list[dict[str, Any]]:
     """The dictionaries that hold its own parameters and buffers. There are none to touch where FSDP swaps them."""
     return [] if getattr(module, "_is_fsdp_managed_module", False) else [module._parameters, module._buffers]

@@ -10,7 +10,7 @@ from torch import nn
 from gpulab.layers.layer_norm import LayerNorm
 from gpulab.layers.search.devices import is_capturing
 from gpulab.models import message_passing, triton_blocks
-from gpulab.models.message_passing import GRAPHS, ONE_PIECE, Graph, Pieces
+from gpulab.models.message_passing import GRAPHS, ONE_PIECE, Graph, Pieces, TritonGraph
 from gpulab.models.physicsnemo_weights import copy_layers, read_model
 from gpulab.models.precision import HALVES, product_dtype, safe_piece_size, safe_terms
 from gpulab.models.recompute import Step, Tensors, in_groups, in_turn, recomputed
@@ -73,6 +73,8 @@ def encoder_step(mlp: nn.Module, graph: Graph, features: torch.Tensor) -> Tensor
 
 
 def block_step(block: nn.Module, graph: Graph, x: torch.Tensor, *edges: torch.Tensor) -> Tensors:
+    if isinstance(graph, TritonGraph):
+        triton_blocks.check_block(block)
     x, updated = block(graph, x, edges)
     return x, *updated
 

@@ -177,6 +177,13 @@ def test_a_modules_hooks(internals, kind):
         assert not internals.has_hooks(module)
 
 
+def test_hooks_on_every_module(internals):
+    with relying_on("torch.nn.modules.module._has_any_global_hook"):
+        with nn.modules.module.register_module_forward_pre_hook(print):
+            assert internals.has_global_hooks()
+        assert not internals.has_global_hooks()
+
+
 def test_a_modules_weights(internals):
     norm = nn.BatchNorm1d(1, eps=1e-12).eval()
     with relying_on("Module._parameters or Module._buffers"):

@@ -4,6 +4,7 @@ import contextlib
 import copy
 import json
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
@@ -12,9 +13,10 @@ from hypothesis import strategies as st
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from gpulab.layers.running_lockstep import running_lockstep
 from gpulab.lockstep import lockstep
 from gpulab.models import MeshGraphNet
-from gpulab.models.triton_blocks import ops, sort_edges
+from gpulab.models.triton_blocks import launches, ops, sort_edges
 from gpulab.workbook import check_close
 from tests.helpers import PRETENDED, assert_same, rand, replayed, run_python
 
@@ -130,6 +132,25 @@ def test_float32_follows_torchs_tf32_setting(device, cuda_compiler, request):
             assert least < (model(*inputs) - expected).abs().max() / expected.abs().max() < most
 
 
+def test_every_launch_of_both_passes_gets_its_precision(place, request):
+    def precisions(edges, dtype):
+        model, *inputs = problem(torch.zeros(2, edges, dtype=torch.int64), place, dtype, layers=1)
+        with mock.patch.object(launches, "launch") as launch:
+            model(*inputs).sum().backward()
+        return [(call.kwargs["dtype"], call.kwargs["PRECISION"]) for call in launch.mock_calls if "eps" in call.kwargs]
+
+    assert precisions(1, torch.float32) == 6 * [(torch.float32, "tf32x3")]
+    assert precisions(129, torch.float16)[2:4] == 2 * [(torch.float32, "tf32")]  # the nodes, whose sums may overflow
+    matmul = torch.backends.cuda.matmul
+    request.addfinalizer(partial(setattr, matmul, "fp32_precision", matmul.fp32_precision))
+    matmul.fp32_precision = "tf32"
+    assert precisions(1, torch.float32) == 6 * [(torch.float32, "tf32")]
+
+
+def test_weights_in_one_half_precision_under_autocast_to_the_other(place):
+    check_against_pyg(*problem(GRAPHS["one edge"], place, torch.bfloat16, layers=1), 0.06, autocast=torch.float16)
+
+
 @pytest.mark.parametrize("aggregation", ["sum", "mean"])
 def test_a_sum_that_float16_cannot_hold(place, aggregation):
     edge_index = torch.stack([torch.arange(200) % NODES, torch.zeros(200, dtype=torch.int64)])
@@ -138,8 +159,11 @@ def test_a_sum_that_float16_cannot_hold(place, aggregation):
     check_against_pyg(model, *inputs, 0.02, autocast=torch.float16, loss_scale=1024)
 
 
-def test_a_nan_reaches_the_same_nodes_as_with_pyg(place):
-    model, nodes, *rest = problem(GRAPHS["repeated edges, loops and lone nodes"], place, layers=1, activation="relu")
+def test_a_nan_reaches_its_own_node_and_those_that_it_has_edges_to(every_build):
+    if every_build.type == "cpu" and not (IS_INTERPRETED or running_lockstep()):
+        pytest.skip("needs Triton's interpreter")
+    edge_index = GRAPHS["repeated edges, loops and lone nodes"]
+    model, nodes, *rest = problem(edge_index, every_build, layers=1, activation="relu")
     nodes.data[0, 0] = torch.nan
     assert model(nodes, *rest).isnan().any(1).nonzero().flatten().tolist() == [0, 1]
 
@@ -217,16 +241,32 @@ def test_the_ops_tell_the_compiler_the_truth(place):
         torch.library.opcheck(op, arguments, test_utils=["test_faketensor", "test_aot_dispatch_static"])
 
 
-def test_a_cuda_graph_follows_new_edges(cuda):
-    model, nodes, edges, edge_index = problem(GRAPHS["random"], cuda, layers=1)
+@pytest.mark.slow
+def test_export(place):
+    model, *inputs = problem(GRAPHS["a hub"], place, layers=1)
+    exported = torch.export.export(model, tuple(inputs)).module()
+    model.backend = "pyg"
+    check_close(exported(*inputs), model(*inputs), 2e-5)
+
+
+@pytest.mark.parametrize("autocast, tolerance", [(None, 2e-5), (torch.float16, 0.01), (torch.bfloat16, 0.06)])
+def test_inductor(real_cuda, autocast, tolerance):
+    torch.compiler.reset()
+    inputs = problem(GRAPHS["random"], real_cuda, hidden=128)
+    check_against_pyg(*inputs, tolerance, autocast=autocast, run=partial(torch.compile, fullgraph=True))
+
+
+@pytest.mark.parametrize("dtype, tolerance", [(torch.float32, 2e-5), (torch.float16, 0.01)])
+def test_a_cuda_graph_follows_new_edges(cuda, dtype, tolerance):
+    model, nodes, edges, edge_index = problem(GRAPHS["random"], cuda, dtype, layers=1)
     reference, flipped = copy.deepcopy(model), edge_index.flip(0)
     reference.backend = "pyg"
     with torch.no_grad():
         output = replayed(lambda: model(nodes, edges, edge_index), [edge_index], [flipped])
-        check_close(output, reference(nodes, edges, flipped), 2e-5)
+        check_close(output, reference(nodes, edges, flipped), tolerance)
 
 
-@pytest.mark.parametrize("architecture, most_spilled", [(90, 0), (80, 128)])
+@pytest.mark.parametrize("architecture, most_spilled", [(90, 0), (80, 64)])
 def test_the_published_model_fits_a_gpus_registers_and_shared_memory(architecture, most_spilled):
     code = f"""
 import json, torch

@@ -49,6 +49,7 @@ class Adapted(nn.Linear):
         (lambda mlp: mlp.register_forward_hook(print), "hooks"),
         (lambda mlp: mlp[2].register_forward_pre_hook(print), "hooks"),
         (lambda mlp: mlp[5].register_full_backward_hook(print), "hooks"),
+        (lambda mlp: nn.utils.parametrizations.spectral_norm(mlp[2]), "parametrizations"),
         (lambda mlp: mlp.append(nn.Dropout()), "three linear layers"),
         (lambda mlp: mlp.add_module("2", Adapted(32, 32)), "Adapted"),
         (lambda mlp: setattr(mlp[2], "forward", torch.neg), "nn.Linear"),
@@ -63,6 +64,18 @@ def test_a_changed_mlp(mlp, change, cause):
     change(model.get_submodule(mlp))
     with pytest.raises(RuntimeError, match=cause):
         model(*inputs)
+
+
+@pytest.mark.parametrize("kind", ["forward_hook", "forward_pre_hook", "full_backward_hook"])
+def test_a_hook_on_a_block_or_on_every_module(kind):
+    model, *inputs = small()
+    on_a_block, on_all = (
+        getattr(model.blocks[0], f"register_{kind}"),
+        vars(nn.modules.module)[f"register_module_{kind}"],
+    )
+    for register in (on_a_block, on_all):
+        with register(lambda *_: None), pytest.raises(RuntimeError, match="hooks"):
+            model(*inputs)
 
 
 @pytest.mark.parametrize("change, cause", [(lambda x: x[:, :16], "one width"), (lambda x: x[:5], "5 nodes")])

@@ -6,7 +6,8 @@ import torch
 from torch import nn
 
 from gpulab.layers.layer_norm import HALVES, LayerNorm
-from gpulab.layers.torch_internals import has_hooks, in_forward_mode, in_func_transform
+from gpulab.layers.layer_norm.backends import without_autocast
+from gpulab.layers.torch_internals import has_global_hooks, has_hooks, in_forward_mode, in_func_transform
 from gpulab.models.precision import is_plain, product_dtype
 from gpulab.models.triton_blocks import launches, ops
 from gpulab.models.triton_blocks.launches import refusal
@@ -17,8 +18,10 @@ WIDTHS = (32, 64, 128)
 
 def mlp_obstacle(mlp: Any) -> str | None:
     """Why the kernels would not compute what calling `mlp` does. They read its weights, and call none of its parts."""
-    if any(has_hooks(part) for part in mlp.modules()):
+    if has_global_hooks() or any(has_hooks(part) for part in mlp.modules()):
         return "its kernels would skip the hooks on the blocks' MLPs and the edges' encoder. Remove them"
+    if any(hasattr(part, "parametrizations") for part in mlp.modules()):
+        return "its kernels take plain weights. Remove the parametrizations"
     if not is_plain(mlp, nn.Sequential) or len(mlp) != 6:
         return "each MLP must be three linear layers, two activations and a norm. Put those back"
     layers: list[Any] = list(mlp)
@@ -46,6 +49,11 @@ def check_call(device: torch.device) -> None:
         raise refusal("a TorchScript or ONNX file cannot hold its kernels. Use torch.compile")
     if not torch.compiler.is_compiling():  # each launch asks again
         launches.kernels_for(device)
+
+
+def check_block(block: nn.Module) -> None:
+    if has_hooks(block):
+        raise refusal("it sorts the edges, so the hooks on a block would get them in another order. Remove those")
 
 
 def check_layers(mlp: Any) -> None:
@@ -86,8 +94,9 @@ def sort_edges(edge_index: torch.Tensor, nodes: int) -> tuple[torch.Tensor, Sort
 def weights_of(mlp: Any, own: torch.Tensor, others: list[torch.Tensor], dtype: torch.dtype) -> list[torch.Tensor]:
     """The kernels' `matrices` and `vectors`. `own` and `others` are the parts of the first layer's weight."""
     first, _, second, _, third, norm = mlp
-    matrices = torch.stack([own, second.weight, third.weight, *others])
-    vectors = torch.stack([first.bias, second.bias, third.bias, norm.weight, norm.bias])
+    with without_autocast(own):  # which cannot stack one kind of half precision under the other
+        matrices = torch.stack([own, second.weight, third.weight, *others])
+        vectors = torch.stack([first.bias, second.bias, third.bias, norm.weight, norm.bias])
     return [matrices.to(dtype), vectors.float()]
 
 

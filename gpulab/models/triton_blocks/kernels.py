@@ -8,8 +8,8 @@ differ in `others`, the rest of the first layer's input:
     the edges' encoder: None. Its `rows` were multiplied by the first weight beforehand, and are not added back.
 
 `matrices` holds the first layer's weight for `rows`, the second and the third layer's, and then the first's for
-`others`. Its dtype is that of the products, and all else is float32. `vectors` holds the three biases, and the norm's
-weight and bias.
+`others`. Its dtype is that of the products, whose sums and the norm are float32. `vectors` holds the three
+biases, and the norm's weight and bias.
 """
 
 import triton
