@@ -289,6 +289,14 @@ def slips(x, size, SLIP: tl.constexpr):
         tl.load(size)
     if SLIP == "index":
         x[0] = 1.0
+    if SLIP == "dot":
+        tl.dot(tl.zeros((16, 16), tl.float32), tl.zeros((16, 16), tl.float16))
+    if SLIP == "half":
+        tl.exp(tl.load(x).to(tl.float16))
+    if SLIP == "keepdim":
+        tl.sum(tl.arange(0, 8), 0, keepdim=True)
+    if SLIP == "square":
+        tl.store(x, tl.load(x) ** 2)
     if SLIP == "loop":
         total = 0.0
         for i in range(size):
@@ -308,6 +316,10 @@ SLIPS = {
     "if": (slips, "1 if", "tl.where"),
     "pointer": (slips, "load(size)", "pointer plus offsets"),
     "index": (slips, "x[0]", "tl.store(y + i, value)"),
+    "dot": (slips, "tl.dot", "one dtype"),
+    "half": (slips, "tl.exp", "x.to(tl.float32)"),
+    "keepdim": (slips, "keepdim=", "`keep_dims`"),
+    "square": (slips, "** 2", "x * x"),
     "loop": (slips, "for i", "give total the shape"),
 }
 

@@ -33,7 +33,13 @@ CURES = {
     r"(range|element \d+) must be a power of 2": "Round the size up with `triton.next_power_of_2`, and mask the rest.",
     r"Cannot access global variable (\w+)": r"Pass \1 as an argument, or define it as `\1 = tl.constexpr(...)`.",
     r"Unsupported function referenced": "A kernel can call only `tl`'s functions, as in `tl.exp`, and `@triton.jit`'s.",
-    r"Cannot make_shape_compatible|Cannot broadcast": "Give both sides one shape, with `[:, None]` or `[None, :]`.",
+    r"Cannot make_shape_compatible|Cannot broadcast": (
+        "Give both sides one shape, with `[:, None]` or `[None, :]`. A sum keeps its axis with `keep_dims=True`."
+    ),
+    r"Both operands must be same dtype": "`tl.dot` takes two tiles of one dtype. Cast one, as in `a.to(b.dtype)`.",
+    r"Expected dtype \['fp32', 'fp64'\]": "This function has no half-precision form. Give it `x.to(tl.float32)`.",
+    r"keyword argument 'keepdim'": "Triton spells it `keep_dims`.",
+    r"__pow__": "Triton has no `**`. Write `x * x`.",
     r"Loop-carried variable (\w+)|initial value for `(\w+)`": (
         r"Before the loop, give \1\2 the shape and dtype that it has inside, as with `tl.zeros`."
     ),

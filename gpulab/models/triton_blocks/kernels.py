@@ -46,7 +46,7 @@ def times(
     line = tl.arange(0, WIDTH)
     weight = tl.load(matrices + (number * WIDTH + line[:, None]) * WIDTH + line[None, :])
     # An H100 gives each warp 16 rows of a product, and our tiles have too few rows for that. So work out the
-    # transpose, which halves the backward kernel's predicted time.
+    # transpose. Then 64 rows fit in the registers in place of 32, which halves the backward kernel's predicted time.
     return tl.trans(tl.dot(weight, tl.trans(tile.to(weight.dtype)), input_precision=PRECISION))
 
 

@@ -9,6 +9,7 @@ from gpulab.layers.layer_norm.backends import on_device
 from gpulab.layers.running_lockstep import running_lockstep
 
 SUMMED_NODES = 16  # by one program
+IN_LOCKSTEP = "run both passes inside `with lockstep():`, after `from gpulab.lockstep import lockstep`"
 
 
 class Update(NamedTuple):
@@ -36,9 +37,9 @@ def kernels_for(device: torch.device, dtype: torch.dtype | None = None) -> Modul
         return kernels
     interpreted = type(kernels.update_forward).__name__ == "InterpretedFunction"
     if device.type != "cuda" and not (device.type == "cpu" and interpreted):
-        raise refusal(f"the model is on {device}. Move it to CUDA, or run both passes inside `gpulab.lockstep`")
+        raise refusal(f"the model is on {device}. Move it to CUDA. On a CPU, {IN_LOCKSTEP}")
     if interpreted and dtype == torch.bfloat16:
-        raise refusal("Triton's interpreter gets bfloat16 wrong. Run both passes inside `gpulab.lockstep`")
+        raise refusal(f"Triton's interpreter gets bfloat16 wrong. Instead, {IN_LOCKSTEP}")
     if not interpreted and torch.cuda.get_device_capability(device) < (8, 0):
         raise refusal("Triton uses no tensor cores on a GPU older than Ampere. Use a newer one")
     return kernels

@@ -19,7 +19,7 @@ from gpulab.workbook.measure.traffic import bytes_by_op
 
 TILE = 16
 LARGEST = 150
-SLACK = 1.15  # over the least bytes: each of a program's warps may read the same indices
+MOST_PERCENT = 115  # of the fewest bytes: each of a program's warps may read the same indices
 WHOLE_TILES = "Take whole tiles: a single row is too small to share, so several warps would each load it."
 
 
@@ -62,14 +62,13 @@ class TritonExercise(BareKernelExercise):
         # With just enough copies of the launch to fill a GPU, the prediction tells how evenly the work is shared.
         full = run.predict("H100", scale=GPUS["H100"].processors * WARPS_TO_FILL / (run.total.threads / 32))
         at_work = 100 * full.seconds_at_work / full.seconds
+        share = 100 * moved / self.least_bytes(**inputs)
         limits = [
             Limit("percent of the warps at work", at_work, "Let each program take its own tile.", at_least=40),
-            Limit(
-                "bytes moved", moved, f"{self.advice} {WHOLE_TILES}", at_most=int(SLACK * self.least_bytes(**inputs))
-            ),
+            Limit("bytes moved, in percent of the fewest", share, f"{self.advice} {WHOLE_TILES}", at_most=MOST_PERCENT),
         ]
         keep_to(limits, self.name)
-        return "within its budget of bytes"
+        return f"within its budget of bytes, at {share:.0f}% of the fewest"
 
 
 class UnitDifferences(TritonExercise):

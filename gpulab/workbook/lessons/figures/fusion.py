@@ -25,7 +25,7 @@ if TYPE_CHECKING:  # it imports Triton
 BLUE, ORANGE, GREEN, PINK, SKY, RED, _, GRAY = COLORS
 KB = 1024
 # The most shared memory that one block can have, by NVIDIA's CUDA C++ Programming Guide.
-SHARED_BYTES = {"T4": 64 * KB, "L4": 99 * KB, "RTX A6000": 99 * KB, "A100": 163 * KB, "H100": MOST_SHARED_BYTES}
+SHARED_BYTES = {"L4": 99 * KB, "RTX A6000": 99 * KB, "A100": 163 * KB, "H100": MOST_SHARED_BYTES}
 METHOD = (
     "Rows are counted on a small mesh, in float16. Times are predicted for an H100 at 1.2M edges: "
     "torch's ops from their bytes, and the kernels by run.predict. Nothing here is measured."
@@ -128,7 +128,10 @@ def show_what_stays_on_the_chip() -> None:
     fused.add_patch(Rectangle((0.05, 1.4), len(STEPS) - 0.1, 1.02, fill=False, edgecolor=BLUE, linewidth=1.5))
     inside = "one program: its tile lies in registers, and the weights pass through shared memory"
     fused.text(len(STEPS) / 2, 2.24, inside, ha="center", va="center", color=BLUE)
-    show("A diagram of the forward pass. Each orange box is an intermediate result, with a row for each edge.")
+    show(
+        "Each orange box is an intermediate result, with a row for each edge. The diagram is simpler than the count: "
+        '"gather and add" is four ops, and the projections and the sum are left out.'
+    )
 
 
 def show_source(module: ModuleType) -> None:

@@ -24,6 +24,7 @@ PUBLISHED = {  # a relative time, and the guide's words for it
     "DGL + nn.LayerNorm": (1, "baseline"),
     "DGL + Transformer Engine": (2 / 3, '"about a third less"'),
     "PyG + nn.LayerNorm": (0.55, '"almost halved"'),
+    "PyG + Transformer Engine": (0, "no value given"),
 }
 
 
