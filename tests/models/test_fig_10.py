@@ -88,7 +88,8 @@ def test_the_lesson_draws_every_bar_and_marks_what_it_is(dgl, monkeypatch):
     assert [axes.get_title().split()[0] for axes in figure.axes] == ["Published", "Predicted", "Measured"]
     published, predicted, measured = bars_by_panel(figure)
     assert list(measured) == ["DGL (no torch allocator) + nn.LayerNorm", "PyG + nn.LayerNorm", "fused"]
-    assert len(published) == 3 and len(predicted) == len(meshgraphnet.BARS)
+    assert len(published) == 4 and len(predicted) == len(meshgraphnet.BARS)
+    assert published["PyG + Transformer Engine"] == 0  # the guide gives no value for it
     assert predicted["PyG + Transformer Engine"] == predicted["PyG + torch's kernel, half output"]
     assert predicted["fused"] == pytest.approx(336 / 697, abs=0.01)
     assert all(bar.get_hatch() for bar in figure.axes[1].patches)

@@ -242,6 +242,7 @@ def test_the_ops_tell_the_compiler_the_truth(place):
 
 
 @pytest.mark.slow
+@pytest.mark.skipif(PRETENDED, reason="the pretended GPU replaces torch's compiler")
 def test_export(place):
     model, *inputs = problem(GRAPHS["a hub"], place, layers=1)
     exported = torch.export.export(model, tuple(inputs)).module()
