@@ -95,9 +95,9 @@ from gpulab.workbook import compare, peak_memory
 np.ones(4_000_000)  # once 32 MB are freed, glibc keeps twice that for reuse
 assert compare({"huge": lambda: bytearray(2**60)})["huge"].status == "out of memory"
 for size, count in (2 * 10**7, 1), (2 * 10**7, 5), (10**6, 50):
-    for _ in range(2):  # the second finds the pages that the first has freed
+    for call in 1, 2:  # the second finds the pages that the first has freed
         peak = peak_memory(lambda: [np.ones(size, np.uint8) for _ in range(count)])
-        assert peak > 0.9 * size * count, (size, count, peak)
+        assert peak > 0.9 * size * count, (size, count, call, peak, open("/proc/self/status").read())
 """
 
 
