@@ -8,7 +8,12 @@ BLOCK = 120_000  # bytes. From 128 KiB on, glibc may take a block from outside i
 
 
 class HeapSizes(ctypes.Structure):
-    _fields_ = (("others", ctypes.c_size_t * 8), ("free", ctypes.c_size_t), ("trimmable", ctypes.c_size_t))
+    _fields_ = (
+        ("total", ctypes.c_size_t),
+        ("others", ctypes.c_size_t * 7),
+        ("free", ctypes.c_size_t),
+        ("trimmable", ctypes.c_size_t),
+    )
 
 
 def release_memory() -> None:
@@ -20,10 +25,12 @@ def release_memory() -> None:
     libc.malloc.restype = libc.sbrk.restype = ctypes.c_void_p
     libc.free.argtypes = [ctypes.c_void_p]
     blocks = [libc.malloc(BLOCK)]
-    in_another_heap = (blocks[0] or 0) > libc.sbrk(ctypes.c_long(0))
-    if in_another_heap and hasattr(libc, "mallinfo2"):  # new in glibc 2.33
+    if hasattr(libc, "mallinfo2"):  # new in glibc 2.33
         libc.mallinfo2.restype = HeapSizes
-        blocks += [libc.malloc(BLOCK) for _ in range(libc.mallinfo2().free // BLOCK)]
+        sizes, end_of_main_heap = libc.mallinfo2(), libc.sbrk(ctypes.c_long(0))
+        # Other heaps lie far above the main one, or far below it if the stack has no limit.
+        if abs((blocks[0] or 0) - end_of_main_heap) > sizes.total:
+            blocks += [libc.malloc(BLOCK) for _ in range(sizes.free // BLOCK)]
     for block in blocks[:-1]:
         libc.free(block)
     libc.malloc_trim(0)

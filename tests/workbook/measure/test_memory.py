@@ -97,13 +97,21 @@ assert compare({"huge": lambda: bytearray(2**60)})["huge"].status == "out of mem
 for size, count in (2 * 10**7, 1), (2 * 10**7, 5), (10**6, 50):
     for call in 1, 2:  # the second finds the pages that the first has freed
         peak = peak_memory(lambda: [np.ones(size, np.uint8) for _ in range(count)])
-        assert peak > 0.9 * size * count, (size, count, call, peak, open("/proc/self/status").read())
+        assert peak > 0.9 * size * count, (size, count, call, peak)
 """
 
 
 @pytest.mark.slow
-def test_the_peak_is_right_after_something_has_run_out_of_memory():
-    run_python(AFTER_A_REFUSAL)
+@pytest.mark.parametrize("stack", ["8 MB", "the largest"])
+def test_the_peak_is_right_after_something_has_run_out_of_memory(stack):
+    """A process that starts with `ulimit -s unlimited`, as on many clusters, has its heaps in another order."""
+    resource = pytest.importorskip("resource")
+    soft, hard = resource.getrlimit(resource.RLIMIT_STACK)
+    resource.setrlimit(resource.RLIMIT_STACK, (8_000_000 if stack == "8 MB" else hard, hard))
+    try:
+        run_python(AFTER_A_REFUSAL)
+    finally:
+        resource.setrlimit(resource.RLIMIT_STACK, (soft, hard))
 
 
 def test_pages_of_files_that_linux_takes_back_meanwhile_hide_nothing(tmp_path):
