@@ -78,3 +78,8 @@ def cloud(kind, size, dim, seed, dtype):
     elif kind == "copies":
         points = points[torch.arange(size) % 5]
     return points.to(dtype)
+
+
+def own_lines(lines):
+    """With torch 2.10, Gloo greets each rank on stdout."""
+    return (line for line in lines if line.strip() and "[Gloo]" not in line and "peer ranks" not in line)

@@ -11,7 +11,7 @@ from gpulab.models import MeshGraphNet
 from gpulab.workbook.data.flow import cylinder_flow
 from gpulab.workbook.data.geometry import Mesh, cylinder_mesh
 from gpulab.workbook.data.partition import assign_owners, with_halo
-from tests.helpers import ROOT
+from tests.helpers import ROOT, own_lines
 
 
 def test_the_flow_is_the_textbook_one():
@@ -54,7 +54,7 @@ def test_two_ranks_equal_one_process_and_resume_after_one_dies(tmp_path, device)
     path = tmp_path / "run.pt"
     with start_two_ranks(path, device, 10**5) as job:
         try:
-            assert job.stdout.readline().startswith("step 2:")
+            assert next(own_lines(job.stdout)).startswith("step 2:")
             psutil.Process(job.pid).children()[-1].kill()
             job.communicate(timeout=120)
         finally:
@@ -62,7 +62,8 @@ def test_two_ranks_equal_one_process_and_resume_after_one_dies(tmp_path, device)
     assert job.returncode != 0
     steps = len(torch.load(path)["losses"]) + 2
     with start_two_ranks(path, device, steps) as job:
-        assert job.communicate(timeout=200)[0].startswith(f"step {steps}:") and job.returncode == 0
+        printed = job.communicate(timeout=200)[0].splitlines()
+        assert next(own_lines(printed)).startswith(f"step {steps}:") and job.returncode == 0
 
     torch.manual_seed(0)
     model, flow, losses = MeshGraphNet(6, 3, 3, hidden=8, layers=3), cylinder_flow(cylinder_mesh(300)), []

@@ -17,7 +17,7 @@ from gpulab.workbook.data.geometry import Mesh
 from gpulab.workbook.training import predict
 from gpulab.workbook.training.normalization import Scale, Statistics
 from gpulab.workbook.training.simulations import Simulation
-from tests.helpers import ROOT, rand
+from tests.helpers import ROOT, own_lines, rand
 from tests.workbook.training.cases import run, run_ranks, write_case, write_grid
 
 OWN = "--mesh a.vtu b.vtu c.vtu --targets p U"
@@ -107,7 +107,7 @@ def test_two_unequal_ranks_continue_one_and_equal_a_plain_loop(cases):
     first, second = run_ranks(f"{OWN} {flags}", [".", "other"])
     assert (first[0], second[0]) == (0, 0), first[2] + second[2]
     check_against_a_plain_loop(cases, 4, first[1])
-    assert second[1] == "" and len(list(Path("other").iterdir())) == 3
+    assert not any(own_lines(second[1].splitlines())) and len(list(Path("other").iterdir())) == 3
 
 
 @pytest.mark.slow
