@@ -18,6 +18,7 @@ from gpulab.lockstep import lockstep
 from gpulab.lockstep.model import GPUS
 from gpulab.lockstep.tables import Table
 from gpulab.workbook.data.files import FileName
+from gpulab.workbook.measure.kept import kept_storages
 from gpulab.workbook.measure.report import format_seconds
 from gpulab.workbook.measure.results import CountedWork, load_results
 from gpulab.workbook.measure.traffic import bytes_moved
@@ -50,13 +51,7 @@ class Products(TorchDispatchMode):
 
 @contextlib.contextmanager
 def counting_kept(count: StepCount) -> Iterator[None]:
-    storages = set()  # several tensors may share one
-
-    def keep(tensor: torch.Tensor) -> torch.Tensor:
-        storages.add(tensor.untyped_storage())
-        return tensor.detach()
-
-    with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
+    with kept_storages() as storages:
         yield
     count.bytes_kept = sum(storage.nbytes() for storage in storages)
 

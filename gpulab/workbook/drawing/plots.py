@@ -67,6 +67,10 @@ def add_to_caption(axes: Axes, sentence: str) -> None:
     LEFT_OUT.setdefault(axes.figure, []).append(sentence)
 
 
+def draw_arrow(axes: Axes, start: tuple[float, float], end: tuple[float, float], color: str) -> None:
+    axes.annotate("", end, start, arrowprops={"arrowstyle": "->", "color": color, "linewidth": 1.5})
+
+
 def log_axes(axes: Axes, which: str = "xy") -> None:
     """Logarithmic axes with plain numbers on them."""
     for letter in which:

@@ -3,6 +3,7 @@
 import ast
 import inspect
 import textwrap
+from types import ModuleType
 from typing import Any
 
 # JupyterLab would break a long line at any letter. The colors are fixed, so that they suit a dark theme too.
@@ -27,14 +28,27 @@ def excerpt(function: Any, first: str, last: str | None) -> str:
     return textwrap.dedent("\n".join(lines[start:end]))
 
 
-def show_source(function: Any, first: str = "def ", last: str | None = None) -> None:
-    """Show a function of the package as it is now, from the line that holds `first` to the end of the statement
-    that holds `last`."""
-    from IPython.display import display
+def as_html(code: str) -> str:
     from pygments import highlight
     from pygments.formatters import HtmlFormatter
     from pygments.lexers import PythonLexer
 
-    code = excerpt(function, first, last)
     colored = highlight(code, PythonLexer(), HtmlFormatter(nowrap=True, noclasses=True))
-    display({"text/plain": code, "text/html": f'<pre style="{STYLE}">{colored}</pre>'}, raw=True)
+    return f'<pre style="{STYLE}">{colored}</pre>'
+
+
+def show_source(function: Any, first: str = "def ", last: str | None = None) -> None:
+    """Show a function of the package as it is now, from the line that holds `first` to the end of the statement
+    that holds `last`."""
+    from IPython.display import display
+
+    code = excerpt(function, first, last)
+    display({"text/plain": code, "text/html": as_html(code)}, raw=True)
+
+
+def show_module(module: ModuleType) -> None:
+    """Show a whole file of the package, folded."""
+    from IPython.display import HTML, display
+
+    listing = as_html(inspect.getsource(module))
+    display(HTML(f"<details><summary>The source of {module.__name__}</summary>{listing}</details>"))

@@ -1,7 +1,6 @@
 """The job that every rung of lesson 11 does: its inputs, its right answer, and what torch does around a kernel."""
 
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 import torch
@@ -86,16 +85,6 @@ def gradients(results: Sequence[Tensor], job: Job) -> tuple[Tensor, ...]:
 def both_passes(update: Update, job: Job) -> list[Tensor]:
     results = update(job)
     return [*results, *gradients(results, job)]
-
-
-def watching_what_is_kept(sizes: dict[int, int]) -> AbstractContextManager[None]:
-    """Inside it, `sizes` gets the bytes of each piece of memory that autograd saves, by its address."""
-
-    def keep(tensor: Tensor) -> Tensor:
-        sizes[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
-        return tensor.detach()
-
-    return torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor)
 
 
 def with_sum(job: Job, e: Tensor) -> tuple[Tensor, Tensor]:

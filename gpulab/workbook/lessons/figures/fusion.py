@@ -1,14 +1,10 @@
 """The figures and tables of lesson 11."""
 
-import html
-import inspect
 from collections.abc import Mapping, Sequence
-from types import ModuleType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import matplotlib.pyplot as plt
 import numpy as np
-from IPython.display import HTML, display
 from matplotlib.axes import Axes
 from matplotlib.patches import FancyBboxPatch, Rectangle
 
@@ -16,7 +12,7 @@ from gpulab.lockstep.occupancy import MOST_SHARED_BYTES
 from gpulab.lockstep.prediction import Prediction
 from gpulab.lockstep.tables import Table
 from gpulab.workbook.drawing.colors import COLORS
-from gpulab.workbook.drawing.plots import literal, log_axes, show
+from gpulab.workbook.drawing.plots import draw_arrow, literal, log_axes, show
 from gpulab.workbook.measure.report import format_seconds
 
 if TYPE_CHECKING:  # it imports Triton
@@ -96,10 +92,6 @@ def draw_box(axes: Axes, left: float, width: float, bottom: float, height: float
     axes.text(left + width / 2, bottom + height / 2, text, ha="center", va="center", fontsize=9)
 
 
-def draw_arrow(axes: Axes, start: tuple[float, float], end: tuple[float, float], color: str = GRAY) -> None:
-    axes.annotate("", end, start, arrowprops={"arrowstyle": "->", "color": color, "linewidth": 1.6})
-
-
 def draw_update(axes: Axes, title: str) -> None:
     """What both ways share: the steps on the chip, and the inputs and the result in main memory."""
     for bottom, height, color, name in ((1.3, 1.2, BLUE, "on the\nchip"), (-0.1, 0.7, GRAY, "main\nmemory")):
@@ -109,9 +101,9 @@ def draw_update(axes: Axes, title: str) -> None:
         draw_box(axes, place + 0.17, 0.66, 1.5, 0.55, "white", step)
     for place, name in ((0, "e"), (1, "both\nends"), (len(STEPS) - 1, "new e")):
         draw_box(axes, place + 0.24, 0.52, 0.0, 0.45, "white", name)
-    draw_arrow(axes, (0.5, 0.45), (0.5, 1.5))
-    draw_arrow(axes, (1.5, 0.45), (1.5, 1.5))
-    draw_arrow(axes, (len(STEPS) - 0.5, 1.5), (len(STEPS) - 0.5, 0.45))
+    draw_arrow(axes, (0.5, 0.45), (0.5, 1.5), GRAY)
+    draw_arrow(axes, (1.5, 0.45), (1.5, 1.5), GRAY)
+    draw_arrow(axes, (len(STEPS) - 0.5, 1.5), (len(STEPS) - 0.5, 0.45), GRAY)
     axes.set(xlim=(-1, len(STEPS) + 0.4), ylim=(-0.2, 2.55), title=title)
     axes.axis("off")
 
@@ -132,12 +124,6 @@ def show_what_stays_on_the_chip() -> None:
         "Each orange box is an intermediate result, with a row for each edge. The diagram is simpler than the count: "
         '"gather and add" is four ops, and the projections and the sum are left out.'
     )
-
-
-def show_source(module: ModuleType) -> None:
-    """Its text, folded."""
-    text = html.escape(inspect.getsource(module))
-    display(HTML(f"<details><summary>The source of {module.__name__}</summary><pre>{text}</pre></details>"))
 
 
 def needs_table(builds: Mapping[tuple[str, int, int], "Needs"]) -> Table:

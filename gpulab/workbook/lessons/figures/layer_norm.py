@@ -8,7 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.patches import Rectangle
 
 from gpulab.workbook.drawing.colors import COLORS, color_of
-from gpulab.workbook.drawing.plots import literal, show
+from gpulab.workbook.drawing.plots import draw_arrow, literal, show
 
 LARGEST_ERROR = 100  # that is drawn
 BLOCKS, WARPS, TURNS = 3, 4, 2  # in the picture of Transformer Engine's plan
@@ -42,10 +42,6 @@ def draw_row(axes: Axes, left: float, top: float, color: str, cell_width: float,
     for lane in range(LANES):
         corner = (left + lane * cell_width, top)
         axes.add_patch(Rectangle(corner, cell_width, 1, facecolor=color, alpha=alpha, edgecolor="white"))
-
-
-def draw_arrow(axes: Axes, start: tuple[float, float], end: tuple[float, float], color: str) -> None:
-    axes.annotate("", end, start, arrowprops={"arrowstyle": "->", "color": color, "linewidth": 1.5})
 
 
 def draw_input_rows(axes: Axes) -> None:
