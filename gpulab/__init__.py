@@ -3,7 +3,7 @@
 from gpulab.layers.layer_norm import LayerNorm
 from gpulab.layers.layer_norm.convert import replace_layer_norms
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "BallQuery",
     "LayerNorm",

@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 
 from gpulab.benchmarks.runner import run_benchmarks
-from gpulab.bundle import START
+from gpulab.bundle import workbook_around
 from gpulab.commands.cli import BENCHMARKS
 from gpulab.workbook.measure.machine import pick_device
 from gpulab.workbook.measure.results import reserved
@@ -27,10 +27,8 @@ def device_named(name: str) -> torch.device:
 def place_of_result(output: Path) -> Path:
     """Anywhere inside a workbook, `data/results/NAME` means the folder that its lessons read. JupyterLab's launcher
     opens a terminal in `notebooks/`, where that path would otherwise lead to a new folder."""
-    if output.parent == Path("data/results"):
-        for folder in (Path.cwd(), *Path.cwd().parents):
-            if (folder / START).exists():
-                return folder / output
+    if output.parent == Path("data/results") and (workbook := workbook_around()):
+        return workbook / output
     return output
 
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from gpulab.lockstep.compile_errors import without_library_frames
-from gpulab.lockstep.counts import Counts, KernelRecord, total_of
+from gpulab.lockstep.counts import Counts, KernelRecord, Work, total_of
 from gpulab.lockstep.ledger import refuse
 from gpulab.lockstep.prediction import Prediction
 from gpulab.lockstep.tables import ShownAsTable, Table
@@ -50,6 +50,11 @@ class Run(ShownAsTable):
     @property
     def total(self) -> Counts:
         return total_of(self.kernels.values())
+
+    @property
+    def work(self) -> list[Work]:
+        """What each launch asks of a GPU's resources, kernel by kernel. `predict` starts from these."""
+        return [work for record in self._records.values() for work in record.work]
 
     def table(self, fields: Sequence[str] = USUAL) -> Table:
         """These counts by kernel."""

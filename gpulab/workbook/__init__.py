@@ -5,6 +5,7 @@ from gpulab.lockstep.tables import Table
 from gpulab.workbook.data.meshes import read_fields, read_mesh, read_points
 from gpulab.workbook.data.structures import read_structure
 from gpulab.workbook.drawing.plots import plot_bars, plot_breakdowns, plot_relative, show
+from gpulab.workbook.lessons.progress import progress
 from gpulab.workbook.measure.checks import (
     check_ball_pairs,
     check_ball_query,
@@ -40,6 +41,7 @@ __all__ = [
     "plot_bars",
     "plot_breakdowns",
     "plot_relative",
+    "progress",
     "read_fields",
     "read_mesh",
     "read_points",

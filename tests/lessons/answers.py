@@ -15,16 +15,24 @@ FOLDED = {  # the cell after each exercise, with its hint and its solution
     for cell, after in zip(lesson.cells, lesson.cells[1:], strict=False)
     if "exercise" in cell.metadata.get("tags", [])
 }
+RANKINGS = {  # the cell of each exercise that asks which kernel is faster, and the folded answer after it
+    re.search(r'check_ranking\("(\w+)"', cell.source)[1]: (cell.source, after.source)
+    for lesson in LESSONS.values()
+    for cell, after in zip(lesson.cells, lesson.cells[1:], strict=False)
+    if "ranking" in cell.metadata.get("tags", [])
+}
 IMPORTS = """import torch
 import warp as wp
+from gpulab import workbook as wb
 from gpulab.workbook import run_kernel
-from gpulab.workbook.exercises import check_exercise
+from gpulab.workbook.exercises import check_exercise, check_ranking
 wp.set_module_options({"enable_backward": False})
 """
 
 
 def solution(name):
-    return re.search(r"<summary>Solution</summary>.*?```python\n(.*?)```", FOLDED[name], re.DOTALL)[1]
+    folded = RANKINGS[name][1] if name in RANKINGS else FOLDED[name]
+    return re.search(r"<summary>Solution</summary>.*?```python\n(.*?)```", folded, re.DOTALL)[1]
 
 
 def run_cell(folder, source, from_earlier_cells=None):

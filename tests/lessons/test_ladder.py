@@ -1,46 +1,47 @@
 import matplotlib.pyplot as plt
 import pytest
+import torch
 
-from gpulab.lockstep import Counts
+from gpulab.lockstep import run_cuda
+from gpulab.workbook.lessons.counting import count_each
 from gpulab.workbook.lessons.ladder import show_ladder, verdict
 from gpulab.workbook.measure.timing import Measurement, Timings
 
 TIMINGS = Timings([Measurement("torch", seconds=[0.4]), Measurement("kernel", seconds=[0.1, 0.1])], "a CPU")
+COPY = """
+__global__ void copy(const float* values, float* out) {
+    int i = blockIdx.x * blockDim.x + threadIdx.x;
+    out[i] = values[i];
+}"""
 
 
-def test_the_table_and_the_figure_hold_time_and_work_per_item(monkeypatch):
+@pytest.fixture
+def runs(cuda_compiler, monkeypatch):
     monkeypatch.setattr(plt, "show", lambda: None)
-    work = Counts(instructions=500, lane_instructions=8000, load_sectors=30, store_sectors=10, atomics=20)
-    table = show_ladder(TIMINGS, {"kernel": work}, per=(10, "query"))
-    assert table.rows == [
-        ["torch", "400 ms", "one run", "1x", "not counted", "", "", ""],
-        ["kernel", "100 ms", "100 ms to 100 ms", "4x", "50", "50%", "4", "2"],
-    ]
-    assert [[line.get_xdata()[0] for line in axes.lines] for axes in plt.gcf().axes] == [[400, 100], [50], [4]]
+    yield count_each({"kernel": lambda: run_cuda(COPY, "copy", 4, 256, torch.rand(1024), torch.empty(1024))})
     plt.close("all")
 
 
-def test_a_prediction_has_a_panel_and_a_column_of_its_own_even_for_a_rung_that_was_not_timed(monkeypatch):
-    monkeypatch.setattr(plt, "show", lambda: None)
-    timings = Timings([*TIMINGS.measurements, Measurement("needs a GPU", status="not available")], "a CPU")
-    predicted = {"kernel": 0.002, "needs a GPU": 0.001}
-    table = show_ladder(timings, {}, per=(10, "query"), predicted=predicted, predicted_for="a T4")
-    assert [row[1] for row in table.rows] == ["400 ms", "100 ms", "not available"]
-    assert [row[-1] for row in table.rows] == ["not predicted", "2 ms", "1 ms"]
-    assert table.header[-1] == "predicted time" and "for a T4" in table.caption
-    panel = plt.gcf().axes[-1]
-    assert panel.get_title() == "Predicted time"
-    assert [line.get_xydata().tolist() for line in panel.lines] == [[[2, 1]], [[1, 2]]]
-    plt.close("all")
+def test_each_rung_has_its_time_and_its_prediction_on_both_cards(runs):
+    """A billion values are 8 GB, at 320 GB/s and at 3,350 GB/s."""
+    table = show_ladder(TIMINGS, runs, (1024, "value"), 10**9)
+    assert table.rows[0] == ["torch", "400 ms", "one run", "not counted", "", "", "not predicted", "not predicted"]
+    assert table.rows[1][:3] == ["kernel", "100 ms", "100 ms to 100 ms"]
+    assert table.rows[1][4:] == ["100%", "0.25", "25 ms (main memory)", "2.39 ms (main memory)"]
+    drawn = [[line.get_xdata()[0] for line in axes.lines] for axes in plt.gcf().axes]
+    assert drawn == [[400, 100], [pytest.approx(25)], [pytest.approx(8 / 3.35)]]
 
 
-def test_runs_of_different_sizes_are_each_divided_by_their_own(monkeypatch):
-    monkeypatch.setattr(plt, "show", lambda: None)
-    work = {"torch": Counts(load_sectors=60), "kernel": Counts(instructions=500, load_sectors=400)}
-    table = show_ladder(TIMINGS, work, per=({"torch": 10, "kernel": 100}, "row"))
-    assert [row[table.header.index("sectors per row")] for row in table.rows] == ["6", "4"]
-    assert [[line.get_xdata()[0] for line in axes.lines] for axes in plt.gcf().axes[1:]] == [[5], [6, 4]]
-    plt.close("all")
+def test_bytes_give_only_a_bound_and_each_count_has_its_own_size(runs):
+    table = show_ladder(TIMINGS, runs, ({"torch": 10, "kernel": 1024}, "value"), 10**9, moved={"torch": 160})
+    assert [row[-2] for row in table.rows] == ["50 ms (at least, by its bytes)", "25 ms (main memory)"]
+    assert table.rows[0][table.header.index("sectors per value")] == ""
+
+
+def test_a_rung_that_was_not_timed_is_still_predicted(runs):
+    timings = Timings([TIMINGS["torch"], Measurement("kernel", status="not available")], "a CPU")
+    row = show_ladder(timings, runs, (1024, "value"), 10**9).rows[1]
+    assert (row[1], row[-2]) == ("not available", "25 ms (main memory)")
 
 
 def test_a_verdict_names_wins_ties_and_losses():
@@ -53,8 +54,8 @@ def test_a_verdict_names_wins_ties_and_losses():
     assert verdict(timings, "absent", ["it"]) == "absent was not timed: no compiler"
 
 
-def test_a_misspelled_rung_is_not_dropped():
+def test_a_misspelled_rung_is_not_dropped(runs):
     with pytest.raises(ValueError, match="kernle"):
-        show_ladder(TIMINGS, {"kernle": Counts()}, per=(1, "query"))
-    with pytest.raises(ValueError, match="kernle"):
-        show_ladder(TIMINGS, {}, per=(1, "query"), predicted={"kernle": 1.0})
+        show_ladder(TIMINGS, {"kernle": runs["kernel"]}, (1, "query"), 1)
+    with pytest.raises(ValueError, match="troch"):
+        show_ladder(TIMINGS, {}, (1, "query"), 1, moved={"troch": 1})

@@ -1,116 +1,125 @@
-"""The end of a ladder of kernels: each rung's measured time beside its counted GPU work, and a predicted time."""
+"""The end of a ladder of kernels: each rung's measured time, beside its predicted time and limit on two GPUs."""
 
 import math
 from collections.abc import Iterable, Mapping
+from typing import NamedTuple
 
 import matplotlib.pyplot as plt
 from matplotlib.axes import Axes
 
 from gpulab.lockstep import Counts
+from gpulab.lockstep.model import GPUS
+from gpulab.lockstep.run import Run
 from gpulab.lockstep.tables import Table
 from gpulab.workbook.drawing.colors import color_of
-from gpulab.workbook.drawing.plots import literal, log_axes, show
+from gpulab.workbook.drawing.plots import WHISKERS, literal, log_axes, show
 from gpulab.workbook.measure.report import format_number, format_seconds
 from gpulab.workbook.measure.timing import Measurement, Timings
 
+CARDS = ("T4", "H100")  # what Colab lends, and what a cluster has
 NOT_COUNTED, NOT_PREDICTED = "not counted", "not predicted"
+ONLY_BYTES = "at least, by its bytes"
+
+
+class Dot(NamedTuple):
+    seconds: float
+    remark: str = ""
+    spread: tuple[float, float] | None = None
 
 
 def show_ladder(
     timings: Timings,
-    work: Mapping[str, Counts],
+    runs: Mapping[str, Run],
     per: tuple[int | Mapping[str, int], str],
+    predict_for: int,
     caption: str = "",
     *,
-    predicted: Mapping[str, float] | None = None,
-    predicted_for: str = "an H100",
+    moved: Mapping[str, int] | None = None,
 ) -> Table:
-    """Draw the figure, and return the table. `per` says what the counted runs worked on, as in `(512, "query")`.
-    Where the runs differ in size, it has the number for each name in `work`.
+    """Draw the figure, and return the table. `per` says what the `runs` worked on, as in `(512, "query")`, and
+    `predict_for` how many of those the GPUs get. Where the runs differ in size, `per` has the number for each name.
 
-    A rung may be missing from `work`. One that has sectors and no instructions, as torch's ops do, shows those alone.
-    `predicted` adds a panel of seconds by rung. `predicted_for` names their GPU, and their size if that differs.
+    A rung may be missing from `runs`. For one of torch's ops, `moved` may hold its bytes, which bound its time.
     """
-    if unknown := [name for name in [*work, *(predicted or {})] if name not in timings.names]:
-        raise ValueError(f"work and predicted must name rungs of the timings, {timings.names}, got {unknown}")
+    moved = moved or {}
+    if unknown := [name for name in [*runs, *moved] if name not in timings.names]:
+        raise ValueError(f"runs and moved must name rungs of the timings, {timings.names}, got {unknown}")
     if not any(measurement.status == "ok" for measurement in timings.measurements):
         raise ValueError(f"none of the rungs {timings.names} ran, so there is nothing to show")
     size, item = per
-    size_of = {name: size[name] if isinstance(size, Mapping) else size for name in work}
-    sizes = [size_of.get(name, 1) for name in timings.names]  # the others have no counts to divide
-    rungs = [timings[name] for name in timings.names]
-    counts = [work.get(name, Counts()) for name in timings.names]
-    instructions = [c.instructions / items for c, items in zip(counts, sizes, strict=True)]
-    sectors = [(c.load_sectors + c.store_sectors) / items for c, items in zip(counts, sizes, strict=True)]
+    sizes = {name: size[name] if isinstance(size, Mapping) else size for name in [*runs, *moved]}
 
-    height = 1.7 + 0.38 * len(rungs)
-    panels = plt.subplots(1, 4 if predicted else 3, figsize=(12 if predicted else 11, height), sharey=True)[1]
-    times_panel, instructions_panel, sectors_panel = panels[:3]
-    draw_dots(times_panel, timings.names, [1e3 * rung.median for rung in rungs], "not timed")
-    draw_dots(instructions_panel, timings.names, instructions, NOT_COUNTED)
-    draw_dots(sectors_panel, timings.names, sectors, NOT_COUNTED)
-    times_panel.set(title="Measured time", xlabel="milliseconds", ylim=(len(rungs) - 0.5, -0.7))
-    times_panel.set_yticks(range(len(rungs)), map(literal, timings.names))
-    instructions_panel.set(title="Counted instructions", xlabel=f"warp instructions per {literal(item)}")
-    sectors_panel.set(title="Counted memory traffic", xlabel=f"32-byte sectors per {literal(item)}")
-    method = f"Times are measured on {timings.hardware}. Work is counted for a GPU, and a count is not a time."
+    predicted: dict[str, dict[str, Dot]] = {card: {} for card in CARDS}
+    for card, dots in predicted.items():
+        for name, run in runs.items():
+            prediction = run.predict(card, scale=predict_for / sizes[name])
+            dots[name] = Dot(prediction.seconds, prediction.limit)
+        for name, count in moved.items():
+            dots[name] = Dot(count * predict_for / sizes[name] / GPUS[card].bandwidth, ONLY_BYTES)
 
-    first = next(rung.median for rung in rungs if rung.status == "ok")
-    header = ["rung", "median time", "middle half", "speed-up", f"instructions per {item}", "active lanes"]
-    header += [f"sectors per {item}", f"atomics per {item}"]
-    rows = [
-        [rung.name, *time_cells(rung, first), *count_cells(c, items)]
-        for rung, c, items in zip(rungs, counts, sizes, strict=True)
-    ]
+    method = f"Measured on {timings.hardware}. Predicted from lockstep's counts, scaled to a {item} count of "
+    method += f"{predict_for:,}."
+    draw_ladder(timings, predicted)
+    show(f"{caption} Further left is better. {method} {WHISKERS}".strip())
 
-    if predicted:
-        milliseconds = [1e3 * predicted.get(name, 0) for name in timings.names]
-        draw_dots(panels[3], timings.names, milliseconds, NOT_PREDICTED, fill="none")
-        panels[3].set(title="Predicted time", xlabel="milliseconds")
-        method += f" Predicted times come from the counts, and are for {predicted_for}."
-        header.append("predicted time")
-        for row, name in zip(rows, timings.names, strict=True):
-            row.append(format_seconds(predicted[name]) if name in predicted else NOT_PREDICTED)
-    show(f"{caption} Further left is better. {method}".strip())
+    header = ["rung", "measured", "middle half", f"instructions per {item}", "active lanes", f"sectors per {item}"]
+    header += [f"predicted, {card}" for card in CARDS]
+    rows = []
+    for name in timings.names:
+        counts = count_cells(runs[name].total, sizes[name]) if name in runs else [NOT_COUNTED, "", ""]
+        predictions = [predicted_cell(dots.get(name)) for dots in predicted.values()]
+        rows.append([name, *time_cells(timings[name]), *counts, *predictions])
     return Table(header, rows, method)
 
 
-def draw_dots(axes: Axes, names: list[str], values: list[float], missing: str, fill: str = "full") -> None:
-    """Dots, since the length of a bar means nothing on a logarithmic axis."""
-    for row, (name, value) in enumerate(zip(names, values, strict=True)):
-        if value > 0:
-            axes.plot(value, row, "o", markersize=9, fillstyle=fill, color=color_of(name, names))
-            axes.annotate(
-                format_number(value), (value, row), (8, 0), textcoords="offset points", va="center", fontsize=9
-            )
-        else:
+def draw_ladder(timings: Timings, predicted: Mapping[str, Mapping[str, Dot]]) -> None:
+    names = timings.names
+    first, *others = plt.subplots(1, 1 + len(predicted), figsize=(11, 1.8 + 0.46 * len(names)), sharey=True)[1]
+    measured = {m.name: Dot(m.median, spread=m.quartiles) for m in timings.measurements if m.status == "ok"}
+    draw_dots(first, names, measured, "not timed")
+    first.set(title="Measured here", ylim=(len(names) - 0.4, -0.6))
+    first.set_yticks(range(len(names)), map(literal, names))
+    for axes, (card, dots) in zip(others, predicted.items(), strict=True):
+        draw_dots(axes, names, dots, NOT_PREDICTED)
+        axes.set_title(f"Predicted for the {card}, and its limit")
+
+
+def draw_dots(axes: Axes, names: list[str], dots: Mapping[str, Dot], missing: str) -> None:
+    """Dots, since the length of a bar means nothing on a logarithmic axis. A predicted one is hollow."""
+    for row, name in enumerate(names):
+        if name not in dots:
             axes.text(0.03, row, missing, transform=axes.get_yaxis_transform(), va="center", color="#777777")
-    drawn = [value for value in values if value > 0] or [1]
-    room = max(max(drawn) / min(drawn), 8) ** 0.12
-    axes.set_xlim(min(drawn) / room, max(drawn) * room**3)
+            continue
+        seconds, remark, spread = dots[name]
+        marker = ">" if remark == ONLY_BYTES else "o"
+        fill = "full" if spread else "none"
+        axes.plot(1e3 * seconds, row, marker, markersize=8, fillstyle=fill, color=color_of(name, names))
+        if spread:
+            axes.hlines(row, 1e3 * spread[0], 1e3 * spread[1], color="black", linewidth=1, zorder=3)
+        label, end = f"{format_number(1e3 * seconds)}\n{remark}".strip(), spread[1] if spread else seconds
+        axes.annotate(label, (1e3 * end, row), (8, 0), textcoords="offset points", va="center", fontsize=8.5)
+    drawn = [1e3 * dot.seconds for dot in dots.values()] or [1]
+    room = max(max(drawn) / min(drawn), 4) ** 0.12
+    axes.set(xlim=(min(drawn) / room, max(drawn) * room**9), xlabel="milliseconds")  # with room for the remarks
     log_axes(axes, "x")
-    if max(drawn) > 8 * min(drawn):  # the panels are narrow
+    if max(drawn) > 4 * min(drawn):  # the panels are narrow
         axes.xaxis.set_major_locator(plt.LogLocator(numticks=5))
 
 
-def time_cells(rung: Measurement, first: float) -> list[str]:
+def time_cells(rung: Measurement) -> list[str]:
     if math.isnan(rung.median):
-        return [rung.status, "", ""]
+        return [rung.status, ""]
     spread = " to ".join(map(format_seconds, rung.quartiles)) if len(rung.seconds) > 1 else "one run"
-    return [format_seconds(rung.median), spread, f"{format_number(first / rung.median)}x"]
+    return [format_seconds(rung.median), spread]
 
 
 def count_cells(counts: Counts, items: int) -> list[str]:
     sectors = counts.load_sectors + counts.store_sectors
-    if not counts.instructions:
-        return [NOT_COUNTED, "", format_number(sectors / items) if sectors else "", ""]
-    lanes = f"{counts.active_lanes:.0%}"
-    return [
-        format_number(counts.instructions / items),
-        lanes,
-        format_number(sectors / items),
-        format_number(counts.atomics / items),
-    ]
+    return [format_number(counts.instructions / items), f"{counts.active_lanes:.0%}", format_number(sectors / items)]
+
+
+def predicted_cell(dot: Dot | None) -> str:
+    return NOT_PREDICTED if dot is None else f"{format_seconds(dot.seconds)} ({dot.remark})"
 
 
 def verdict(timings: Timings, name: str, rivals: Iterable[str]) -> str:

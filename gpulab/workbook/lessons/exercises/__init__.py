@@ -9,6 +9,7 @@ from gpulab.workbook.lessons.exercises import (  # noqa: F401
     neighbor_list,
     scaling_out,
     thirty_two_threads,
+    tiles,
     your_own_model,
     your_own_op,
 )

@@ -11,14 +11,16 @@ from typing import Any
 import torch
 
 from gpulab.layers.torch_internals import custom_op_body
-from gpulab.lockstep import Counts, lockstep
+from gpulab.lockstep import lockstep
 from gpulab.lockstep.compile_errors import CompileError
+from gpulab.lockstep.run import Run
 from gpulab.lockstep.warp_kernels.llvm import has_nvrtc
-from gpulab.workbook.lessons.exercises.budgets import Limit
+from gpulab.workbook.lessons.exercises.budgets import Limit, shared_out
 from gpulab.workbook.lessons.exercises.exercise import EXERCISES, Draw, Exercise, Inputs, require
 from gpulab.workbook.lessons.exercises.failure import as_numpy, shown_inputs, wrong_result
-from gpulab.workbook.lessons.exercises.kernel_exercise import BareKernelExercise, KernelExercise
+from gpulab.workbook.lessons.exercises.kernel_exercise import KernelExercise
 from gpulab.workbook.lessons.exercises.rules import BrokenRule, rules_of
+from gpulab.workbook.lessons.progress import record_solved
 from gpulab.workbook.measure.machine import pick_device
 from gpulab.workbook.measure.report import format_number, note
 
@@ -49,6 +51,7 @@ def check_exercise(answer: Any) -> None:
         print(f"{name}: not solved yet")
         return
     print(f"{name}: correct on {TRIES * len(exercise.sizes)} random inputs" + (f", and {passed}" if passed else ""))
+    record_solved(name)
     if limits:
         note(
             f"Within the budget, as counted{'' if has_nvrtc() else ' in the PTX from LLVM'}: "
@@ -62,19 +65,21 @@ def try_every_size(exercise: Exercise, answer: Any) -> list[Limit]:
     limits: list[Limit] = []
     for seed, (size, _) in enumerate(itertools.product(exercise.sizes, range(TRIES))):
         inputs = exercise.inputs(Draw(seed, device), size)
-        work = try_once(exercise, answer, inputs, in_lockstep, warns=seed == 0)  # one warning is enough
-        if isinstance(exercise, KernelExercise) and work is not None and size == exercise.sizes[-1]:
-            require(work.launches, f"{exercise.name} breaks a rule: it launches no kernel")
-            limits = list(exercise.budget(work, **inputs))
-            keep_to(limits, exercise.name)
+        run = try_once(exercise, answer, inputs, in_lockstep, warns=seed == 0)  # one warning is enough
+        if isinstance(exercise, KernelExercise) and run is not None and size == exercise.sizes[-1]:
+            require(run.work, f"{exercise.name} breaks a rule: it launches no kernel")
+            limits = list(exercise.budget(run.total, **inputs))
+            keep_to([*limits, *shared_out(run.work[0], exercise.threads_wanted(**inputs))], exercise.name)
     return limits
 
 
-def try_once(exercise: Exercise, answer: Any, inputs: Inputs, in_lockstep: bool, warns: bool) -> Counts | None:
+def try_once(exercise: Exercise, answer: Any, inputs: Inputs, in_lockstep: bool, warns: bool) -> Run | None:
     copies = {name: value.clone() if isinstance(value, torch.Tensor) else value for name, value in inputs.items()}
-    rules = contextlib.nullcontext() if isinstance(exercise, BareKernelExercise) else rules_of(exercise, warns)
     try:
-        with lockstep(max_steps=MAX_STEPS) if in_lockstep else contextlib.nullcontext() as run, rules:
+        with (
+            lockstep(max_steps=MAX_STEPS) if in_lockstep else contextlib.nullcontext() as run,
+            rules_of(exercise, copies, run, warns),
+        ):
             got = exercise.call(answer, **copies)
     except BrokenRule as error:
         raise AssertionError(f"{exercise.name} breaks a rule: {error}.") from None
@@ -90,6 +95,12 @@ def try_once(exercise: Exercise, answer: Any, inputs: Inputs, in_lockstep: bool,
         exercise.judge(got, **as_numpy(inputs))
     except AssertionError as error:
         raise AssertionError(wrong_result(exercise, answer, got, inputs, str(error))) from None
+    for name, before in inputs.items():
+        if isinstance(before, torch.Tensor) and name not in exercise.changes:
+            require(
+                torch.equal(copies[name], before),
+                f"{exercise.name} gives the right values, but changes its input `{name}`, which the caller may need.",
+            )
     for result in got if isinstance(got, tuple) else [got]:
         if exercise.dtypes and (dtype := getattr(result, "dtype", type(result))) not in exercise.dtypes:
             allowed = " or ".join(map(str, exercise.dtypes))
@@ -98,7 +109,7 @@ def try_once(exercise: Exercise, answer: Any, inputs: Inputs, in_lockstep: bool,
         return None
     launches = run.total.launches
     require(launches <= 1, f"{exercise.name} breaks a rule: it launches {launches} kernels, and may launch 1.")
-    return run.total
+    return run
 
 
 def keep_to(limits: Iterable[Limit], name: str) -> None:

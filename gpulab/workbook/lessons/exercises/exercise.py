@@ -28,6 +28,14 @@ class Draw:
         """int64, from `low` up to but without `high`. Small whole numbers make a failure easy to follow by hand."""
         return torch.tensor(self.random.integers(low, high, shape), device=self.device)
 
+    def uniform(self, low: float, high: float, *shape: int) -> torch.Tensor:
+        """float32, with two decimals. Whole numbers would hide an answer that rounds."""
+        return torch.tensor(self.random.uniform(low, high, shape).round(2), dtype=torch.float32, device=self.device)
+
+    def number(self, low: float, high: float) -> float:
+        """For an argument, which must vary, or an answer could ignore it."""
+        return round(float(self.random.uniform(low, high)), 2)
+
     def distinct_points(self, side: int, count: int) -> torch.Tensor:
         """int64, on a cubic grid, and no two in one place."""
         sites = self.random.choice(side**3, count, replace=False)
@@ -50,6 +58,7 @@ class Exercise:
     dtypes: ClassVar[tuple[torch.dtype, ...]] = ()  # those that a result may have, if the exercise says
     cause_of_nan: ClassVar[str] = "a sum that did not start from zero, or a division of zero by zero"
     forbids_loops_and_waits: ClassVar[bool] = False
+    changes: ClassVar[tuple[str, ...]] = ()  # the inputs that the answer may write to
 
     def __init_subclass__(cls) -> None:
         EXERCISES.pop(cls.name, None)  # still its base's name, and a class that others build on is no exercise

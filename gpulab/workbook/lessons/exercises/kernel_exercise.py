@@ -1,4 +1,4 @@
-"""Exercises whose work must be done by a Warp kernel."""
+"""Exercises whose work must be done by a kernel."""
 
 from collections.abc import Sequence
 from typing import Any, ClassVar
@@ -16,6 +16,10 @@ class KernelExercise(Exercise):
     """The answer is a function that launches one kernel. It runs in lockstep, where a race is a message."""
 
     torch_ops: ClassVar[tuple[str, ...]] = ()  # those that the answer may use besides making tensors, as in "cumsum"
+
+    def threads_wanted(self, *args: Any, **inputs: Any) -> int:
+        """How many threads the solution keeps busy. Only above 1,024 can a single block be told from many."""
+        return len(next(iter(inputs.values())))
 
     def budget(self, work: Counts, *args: Any, **inputs: Any) -> Limits:
         """Limits on the counted work, which are checked at the largest size."""

@@ -2,15 +2,16 @@
 
 import contextlib
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
 
 from gpulab.layers.torch_internals import TorchDispatchMode
-from gpulab.workbook.lessons.exercises.exercise import Exercise
-from gpulab.workbook.lessons.exercises.kernel_exercise import KernelExercise, mark_as_unwritten
+from gpulab.lockstep.run import Run
+from gpulab.workbook.lessons.exercises.exercise import Exercise, Inputs
+from gpulab.workbook.lessons.exercises.kernel_exercise import BareKernelExercise, KernelExercise, mark_as_unwritten
 
 MOST_OPS = 60  # many more than an answer without a loop needs, and far fewer than a loop over the largest input
 EMPTY = {"empty", "empty_like", "new_empty", "empty_strided"}
@@ -30,21 +31,32 @@ class BrokenRule(AssertionError):
 class OpWatcher(TorchDispatchMode):
     """Sees each of torch's low-level ops."""
 
-    def __init__(self, exercise: Exercise) -> None:
+    def __init__(self, exercise: Exercise, inputs: Inputs, run: Run | None) -> None:
         super().__init__()
-        self.exercise, self.ops = exercise, 0
+        self.exercise, self.run, self.ops = exercise, run, 0
+        self.data = tensors_in(inputs.values())  # and all that is made from them
+
+    def touches_data(self, arguments: Iterable[Any]) -> bool:
+        """Before the launch, torch may compute with constants, as in `-torch.ones(n)`."""
+        if self.run is not None and self.run.work:
+            return True
+        places = {tensor.untyped_storage().data_ptr() for tensor in self.data}
+        return any(tensor.untyped_storage().data_ptr() in places for tensor in tensors_in(arguments))
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         name, kwargs = op.overloadpacket.__name__.removesuffix("_"), kwargs or {}
         self.ops += 1
         if self.exercise.forbids_loops_and_waits and (wait := wait_in(name, args, kwargs)):
             raise BrokenRule(f"{wait} makes the host wait for the device")
-        if isinstance(self.exercise, KernelExercise):
+        touches_data = self.touches_data([*args, *kwargs.values()])
+        if isinstance(self.exercise, KernelExercise) and touches_data:
             if not op.is_view and name not in {*EMPTY, *FILLED, *COPIES, *self.exercise.torch_ops}:
                 raise BrokenRule(f"it calls torch's `{plain(name)}`. {what_torch_may_do(self.exercise)}")
         if self.ops > MOST_OPS:
             raise BrokenRule(f"it calls torch more than {MOST_OPS} times, so it has a Python loop over the data")
         result = op(*args, **kwargs)
+        if touches_data and name not in {*EMPTY, *FILLED}:
+            self.data += tensors_in([result])
         return mark_as_unwritten(result) if name in EMPTY else result
 
 
@@ -70,6 +82,12 @@ class HostWatcher(TorchFunctionMode):
         return function(*args, **(kwargs or {}))
 
 
+def tensors_in(values: Iterable[Any]) -> list[torch.Tensor]:
+    """An op's argument or result may be a list of tensors."""
+    flat = [part for value in values for part in (value if isinstance(value, list | tuple) else [value])]
+    return [value for value in flat if isinstance(value, torch.Tensor)]
+
+
 def wait_in(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> str | None:
     if name == "_local_scalar_dense":
         return "reading a tensor's value, as `.item()`, `int()`, `if` and `one_hot` do,"
@@ -89,9 +107,10 @@ def what_torch_may_do(exercise: KernelExercise) -> str:
 
 
 @contextlib.contextmanager
-def rules_of(exercise: Exercise, warns: bool) -> Iterator[None]:
-    if exercise.forbids_loops_and_waits or isinstance(exercise, KernelExercise):
-        with HostWatcher(warns), OpWatcher(exercise):
+def rules_of(exercise: Exercise, inputs: Inputs, run: Run | None, warns: bool) -> Iterator[None]:
+    launches_a_kernel = isinstance(exercise, KernelExercise) and not isinstance(exercise, BareKernelExercise)
+    if exercise.forbids_loops_and_waits or launches_a_kernel:
+        with HostWatcher(warns), OpWatcher(exercise, inputs, run):
             yield
     else:
         yield

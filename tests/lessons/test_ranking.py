@@ -1,0 +1,66 @@
+import pytest
+import torch
+
+from gpulab.lockstep import run_cuda
+from gpulab.workbook.exercises import check_ranking
+from gpulab.workbook.lessons.progress import solved
+from tests.lessons.answers import RANKINGS, run_cell, solution
+
+pytestmark = pytest.mark.usefixtures("cuda_compiler")
+
+GATHER = """
+__global__ void gather(const float* values, int step, float* out) {
+    int i = blockIdx.x * blockDim.x + threadIdx.x;
+    out[i] = values[i * step];
+}"""
+
+
+def gather(step):
+    return lambda: run_cuda(GATHER, "gather", 4, 256, torch.rand(8192), step, torch.empty(1024))
+
+
+RIVALS = {"near": gather(1), "far": gather(8)}  # 8 and 36 bytes of main memory for each value
+
+
+@pytest.mark.parametrize("name", RANKINGS)
+def test_a_lessons_answer_is_the_models(tmp_path, capsys, name):
+    cell, folded = RANKINGS[name]
+    run_cell(tmp_path, f"{cell}\n{solution(name)}")
+    assert f"{name}: not solved yet\n{name}: correct" in capsys.readouterr().out
+    assert "<summary>Hint</summary>" in folded
+
+
+def test_only_the_right_kernel_with_the_right_reason_is_solved():
+    for faster, limit, words in [
+        ("far", "main memory", "which is faster"),
+        ("neither", "main memory", "which is faster"),
+        ("near", "float64", "not its reason"),
+    ]:
+        with pytest.raises(AssertionError, match=words):
+            check_ranking("gathers", RIVALS, "H100", 10_000, faster=faster, limit=limit)
+    assert not solved()
+    check_ranking("gathers", RIVALS, "H100", 10_000, faster="near", limit="main memory")
+    assert solved() == {"gathers"}
+
+
+def test_equal_kernels_tie(capsys):
+    twins = {"one": gather(1), "other": gather(1)}
+    with pytest.raises(AssertionError, match="which is faster"):
+        check_ranking("twins", twins, "H100", 10_000, faster="one", limit="main memory")
+    check_ranking("twins", twins, "H100", 10_000, faster="neither", limit="main memory")
+    assert "twins: correct" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    "rivals, answer, words",
+    [
+        (RIVALS, {"faster": "Near", "limit": "main memory"}, "faster must be one of .*neither"),
+        (RIVALS, {"faster": "near", "limit": "memory"}, "limit must be one of .*main memory"),
+        (RIVALS, {"faster": "near"}, "limit must be one of"),
+        ({"near": gather(1)}, {}, "two functions"),
+        ({"near": gather(1), "torch": lambda: None}, {"faster": "near"}, "torch launches no kernel"),
+    ],
+)
+def test_a_slip_lists_the_choices(rivals, answer, words):
+    with pytest.raises(ValueError, match=words):
+        check_ranking("gathers", rivals, "H100", 1, **answer)
