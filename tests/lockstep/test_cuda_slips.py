@@ -50,6 +50,11 @@ SLIPS = {
     "no first value": (kernel("float s; s += b[i]; *a = s;"), "fill", 4, "`s` a first"),
     "a comparison for an assignment": (kernel("a[i] == b[i];"), "fill", 4, "one `=`"),
     "two indices": (kernel("a[i, 0] = 1;"), "fill", 4, "not `a[i, j]`"),
+    "two lengths": (kernel("__shared__ float tile[32, 33];"), "fill", 4, "`float tile[32][33];`"),
+    "a function of Warp's": (kernel("a[i] = wp.exp(b[i]);"), "fill", 4, "expf"),
+    "Python's comment": (kernel("a[i] = 1;  # one"), "fill", 4, "starts with `//`"),
+    "commas in a loop": (kernel("for (int k = 0, k < n, k++) a[k] = 1;"), "fill", 4, "Semicolons divide"),
+    "another slip in a loop": (kernel("for (int k = min(i, n), l = 0; k < m; k++) a[k] = l;"), "fill", 4, "of `m`"),
     "no return": (
         kernel("*a = half_of(n);", "__device__ int half_of(int n) { if (n) return n / 2; }"),
         "fill",

@@ -19,6 +19,8 @@ CURES = {
     UNKNOWN.format("U?(INT|LLONG)_(MAX|MIN)"): "Add `#include <limits.h>`.",
     UNKNOWN.format("(INFINITY|NAN|M_PI)"): "Add `#include <math.h>`.",
     UNKNOWN.format("uint"): "Write `unsigned`.",
+    UNKNOWN.format("(wp|np|torch)"): "That is Python's. C has expf, sqrtf, fabsf, min and max, and threadIdx.x.",
+    r"\bfor *\([^;\n]*,[^;\n]*,[^;\n]*\)": "Semicolons divide a `for`, as in `for (int i = 0; i < n; i++)`.",
     UNKNOWN.format(r"(?i:thread_?idx?|block_?idx?|block_?dim|grid_?dim)"): (
         "The names are threadIdx, blockIdx, blockDim and gridDim, each with .x, .y and .z."
     ),
@@ -46,9 +48,10 @@ CURES = {
     r'expected a ";"': "A semicolon is missing.",
     r'expected a "\("': "C needs brackets, as in `if (i < n)` and `for (int i = 0; i < n; i++)`.",
     r"(?s)must be a pointer.*\*\*": "C has no `**`. Write `x * x`, or `powf(x, y)`.",
-    r"unrecognized preprocessing": "In C, a comment starts with `//`.",
+    r'unrecognized preprocessing|"#" not expected': "In C, a comment starts with `//`.",
     r"missing closing quote": r'If the text holds a `\\n`, make the source a raw string: r"""...""".',
     r"unrecognized token": "The line holds a character that C does not know, such as a curly quote.",
+    r'expected a "]"\n.*\[[^]]*,': "Each axis has brackets of its own, as in `float tile[32][33];`.",
     r'expected a "([])}])"': r"A `\1` is missing, here or before.",
     r"expected a declaration": "There may be one `}` too many before this.",
     r"too much shared data": "`__shared__` arrays may take 48 KB. For more, use `extern __shared__` and shared_bytes.",
