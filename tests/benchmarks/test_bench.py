@@ -170,5 +170,7 @@ def test_a_file_without_the_baseline_is_drawn_against_what_ran(monkeypatch):
     monkeypatch.setattr(plots, "recorded", lambda benchmark: [Timings(rows, "a GPU")])
     monkeypatch.setattr(plots, "show", lambda caption: None)
     plots.show_recorded("meshgraphnet", "DGL")
-    assert [bar.get_height() for bar in plt.gca().patches] == [1, 0.25] and "PyG" in plt.gca().get_ylabel()
+    dots, names = plt.gca().get_legend_handles_labels()
+    assert names == ["PyG", "fused"] and [list(line.get_ydata()) for line in dots] == [[1], [0.25]]
+    assert "PyG" in plt.gca().get_ylabel() and not plt.gca().containers  # which would hold bars
     plt.close()

@@ -1,14 +1,20 @@
 import torch
 from scipy.spatial.distance import cdist
 
-from gpulab.workbook import check_close, peak_memory
-from gpulab.workbook.lessons.baselines import all_distances
+from gpulab.workbook import check_close, compare, peak_memory
+from gpulab.workbook.lessons.baselines import all_distances, given
 from tests.helpers import rand
 
 
 def test_distances_keep_their_digits_far_from_the_origin(device):
     a, b = (100 + rand(size, 3, seed=size) for size in (40, 70))
     check_close(all_distances(a.to(device), b.to(device)), cdist(a.double(), b.double()), 5e-7)
+
+
+def test_a_search_that_cannot_run_keeps_its_reason():
+    calls = []
+    timings = compare(given({"plain": calls.append, "compiled": "no compiler"}, "points"), repeats=1, warmup=0)
+    assert calls == ["points"] and timings["compiled"].reason == "no compiler"
 
 
 def test_a_gpu_needs_two_tables_of_float32(cuda):

@@ -2,7 +2,7 @@
 
 import textwrap
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import matplotlib.pyplot as plt
@@ -23,6 +23,17 @@ NEUTRAL = {PYTHON: ("#888888", None), COPIES: ("white", "///"), WAITS: ("white",
 WHISKERS = "Whiskers hold the middle half of the runs."
 MARKERS = "os^DvPX*"
 LEFT_OUT: WeakKeyDictionary[Any, list[str]] = WeakKeyDictionary()  # by figure, sentences for its caption
+GROUP_WIDTH = 0.86  # of the distance between two workloads
+
+
+class Series(NamedTuple):
+    """One contender's part of a figure that is grouped by workload."""
+
+    label: str
+    color: str
+    places: list[float]
+    medians: np.ndarray
+    whiskers: np.ndarray  # the distances down and up to the quartiles
 
 
 def use_style() -> None:
@@ -116,15 +127,10 @@ def plot_relative(timings: Timings, baseline: str, xlabel: str, axes: Axes | Non
     return axes
 
 
-def plot_bars(timings: Timings, baseline: str | None, xlabel: str = "", axes: Axes | None = None) -> Axes:
-    """Bars by workload: time relative to a baseline, or peak memory if there is none.
-
-    Whiskers hold the middle half of the runs. `show` names in the caption what did not run."""
-    if baseline is None and all(m.peak_bytes is None for m in timings.measurements):
-        raise ValueError("no peak memory was measured: pass memory=True to compare or sweep, or name a baseline")
-    axes = axes or plt.subplots()[1]
+def values_by_name(timings: Timings, baseline: str | None, axes: Axes) -> dict[str, dict[str, np.ndarray]]:
+    """A value between its quartiles, by contender and then by workload. The caption names what has none."""
     base = {} if baseline is None else baseline_seconds(timings, baseline)
-    bars: dict[str, dict[str, np.ndarray]] = {}  # a value between its quartiles, by contender, then by workload
+    values: dict[str, dict[str, np.ndarray]] = {}
     missing: dict[str, dict[str, list[str]]] = {}  # the workloads, by reason, then by contender
     for m in timings.measurements:
         if baseline is not None:
@@ -132,29 +138,68 @@ def plot_bars(timings: Timings, baseline: str | None, xlabel: str = "", axes: Ax
         else:
             value = np.full(3, np.nan if m.peak_bytes is None else m.peak_bytes / 1e9)
         if m.status == "ok" and np.isfinite(value).all():
-            bars.setdefault(m.name, {})[m.workload] = value
+            values.setdefault(m.name, {})[m.workload] = value
         else:
             lacking = "not measured" if baseline is None else "no baseline"
             reason = lacking if m.status == "ok" else m.status
             missing.setdefault(reason, {}).setdefault(m.name, []).append(m.workload)
-
-    drawn = {workload for values in bars.values() for workload in values}
-    workloads = list(dict.fromkeys(m.workload for m in timings.measurements if m.workload in drawn))
-    width = 0.86 / max(len(bars), 1)
-    for number, (name, values) in enumerate(bars.items()):
-        places = [workloads.index(workload) - 0.43 + (number + 0.5) * width for workload in values]
-        low, heights, high = np.array(list(values.values())).T
-        whiskers: dict[str, Any] = {"yerr": np.abs([heights - low, high - heights]), "error_kw": {"linewidth": 0.8}}
-        group = axes.bar(places, heights, width, color=color_of(name, bars), label=literal(name), **whiskers)
-        axes.bar_label(group, fmt="%.2f", padding=2, fontsize=7.5, rotation=90)
-    axes.set_xticks(range(len(workloads)), [literal(workload) for workload in workloads])
-    axes.set(xlabel=literal(xlabel), xlim=(-0.5, max(len(workloads), 1) - 0.5), ylim=(0, 1.1 * axes.get_ylim()[1]))
-    quantity = "peak memory (GB)" if baseline is None else f"time relative to\n{literal(baseline)}\n(lower is better)"
-    axes.set_ylabel(quantity)
-    axes.grid(axis="x", visible=False)
     for reason, contenders in missing.items():
-        named = [f"{name} at {' and '.join(where)}" if name in bars else name for name, where in contenders.items()]
+        named = [f"{name} at {' and '.join(where)}" if name in values else name for name, where in contenders.items()]
         add_to_caption(axes, f"Not drawn ({reason}): {'; '.join(named)}.")
+    return values
+
+
+def side_by_side(timings: Timings, baseline: str | None, axes: Axes) -> list[Series]:
+    """Give each workload a place along the axes, and each contender a part of that place."""
+    by_name = values_by_name(timings, baseline, axes)
+    drawn = {workload for values in by_name.values() for workload in values}
+    workloads = list(dict.fromkeys(m.workload for m in timings.measurements if m.workload in drawn))
+    axes.set_xticks(range(len(workloads)), [literal(workload) for workload in workloads])
+    quantity = "peak memory (GB)" if baseline is None else f"time relative to\n{literal(baseline)}\n(lower is better)"
+    axes.set(xlim=(-0.5, max(len(workloads), 1) - 0.5), ylabel=quantity)
+    axes.grid(axis="x", visible=False)
+
+    series = []
+    for number, (name, values) in enumerate(by_name.items()):
+        offset = GROUP_WIDTH * ((number + 0.5) / len(by_name) - 0.5)
+        places = [workloads.index(workload) + offset for workload in values]
+        low, medians, high = np.array(list(values.values())).T
+        whiskers = np.abs([medians - low, high - medians])
+        series.append(Series(literal(name), color_of(name, by_name), places, medians, whiskers))
+    return series
+
+
+def plot_bars(timings: Timings, baseline: str | None, xlabel: str = "", axes: Axes | None = None) -> Axes:
+    """Bars by workload: time relative to a baseline, or peak memory if there is none.
+
+    Whiskers hold the middle half of the runs. `show` names in the caption what did not run."""
+    if baseline is None and all(m.peak_bytes is None for m in timings.measurements):
+        raise ValueError("no peak memory was measured: pass memory=True to compare or sweep, or name a baseline")
+    axes = axes or plt.subplots()[1]
+    series = side_by_side(timings, baseline, axes)
+    for label, color, places, medians, whiskers in series:
+        width = GROUP_WIDTH / len(series)
+        bars = axes.bar(places, medians, width, yerr=whiskers, error_kw={"linewidth": 0.8}, color=color, label=label)
+        axes.bar_label(bars, fmt="%.2f", padding=2, fontsize=7.5, rotation=90)
+    axes.set(xlabel=literal(xlabel), ylim=(0, 1.1 * axes.get_ylim()[1]))
+    return axes
+
+
+def plot_dots(timings: Timings, baseline: str) -> Axes:
+    """Relative times that may lie far apart. They need a logarithmic axis, on which a bar's length means nothing."""
+    axes = plt.subplots(figsize=(10, 3.8))[1]
+    for number, (label, color, places, medians, whiskers) in enumerate(side_by_side(timings, baseline, axes)):
+        axes.plot(places, medians, MARKERS[number % len(MARKERS)], color=color, label=label)
+        bottoms, tops = medians - whiskers[0], medians + whiskers[1]
+        axes.vlines(places, bottoms, tops, color="black", linewidth=0.8, zorder=3)
+        for place, median, top in zip(places, medians, tops, strict=True):
+            style: dict[str, Any] = {"ha": "center", "fontsize": 7.5, "rotation": 90}
+            axes.annotate(f"{median:.2f}", (place, top), (0, 7), textcoords="offset points", **style)
+    for place in axes.get_xticks()[1::2]:
+        axes.axvspan(place - 0.5, place + 0.5, color="#F2F2F2", zorder=0)
+    axes.axhline(1, color="#777777", linewidth=0.8, zorder=1)
+    axes.margins(y=0.2)  # room for the numbers
+    log_axes(axes, "y")
     return axes
 
 
@@ -173,14 +218,11 @@ def show_recorded(benchmark: str, baseline: str, starting: str = "", dtype: str 
             note(f"Not drawn: nothing of this benchmark ran on {timings.hardware}.")
             continue
         unit = baseline if baseline in ran else ran[0]
-        axes = plot_bars(Timings(rows, timings.hardware), unit, axes=plt.subplots(figsize=(10, 3.6))[1])
+        axes = plot_dots(Timings(rows, timings.hardware), unit)
         workloads = {literal(workload): workload.removeprefix(starting) for workload in compared}
         labels = [literal(textwrap.fill(workloads[label.get_text()], 14)) for label in axes.get_xticklabels()]
         axes.set_xticks(axes.get_xticks(), labels, fontsize=8)
         axes.legend(loc="upper left", bbox_to_anchor=(1.01, 1))
-        if axes.get_ylim()[1] > 8:
-            axes.set_ylim(0.02, 2.5 * axes.get_ylim()[1])
-            log_axes(axes, "y")
         show(f"Recorded by `gpulab bench {benchmark}`: measured on {timings.hardware}, {dtype}. {WHISKERS}")
 
 

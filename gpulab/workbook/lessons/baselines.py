@@ -1,6 +1,11 @@
 """The obvious torch code that the lessons start from, at its best on each device."""
 
+from collections.abc import Callable, Mapping
+from functools import partial
+
 import torch
+
+from gpulab.workbook.measure.timing import Contenders
 
 
 @torch.no_grad()
@@ -13,3 +18,8 @@ def all_distances(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
     for axis in range(1, a.shape[1]):
         distances.hypot_(a[:, axis, None] - b[:, axis])
     return distances
+
+
+def given(searches: Mapping[str, Callable[..., object] | str], *inputs: object) -> Contenders:
+    """Each search with its inputs, ready to time. A string says why a search cannot run here, and stays as it is."""
+    return {name: search if isinstance(search, str) else partial(search, *inputs) for name, search in searches.items()}

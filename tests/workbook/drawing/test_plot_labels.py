@@ -36,7 +36,7 @@ FIGURES = [
     (relative, 4),
     (lambda timings, name: plot_bars(timings, name, name).legend(), 4),
     (lambda timings, name: plot_breakdowns({name: Breakdown({name: 1}, {}, 0, "", (name,))}), 2),
-    (lambda timings, name: show_ladder(timings, {}, (1, name)), 3),
+    (lambda timings, name: show_ladder(timings, {}, (1, name), 1), 2),
     (lambda timings, name: plots.show_recorded("any", name), 3),
 ]
 

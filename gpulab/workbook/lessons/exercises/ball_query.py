@@ -14,10 +14,15 @@ from gpulab.workbook.lessons.exercises.kernel_exercise import BareKernelExercise
 from gpulab.workbook.measure.check_inputs import as_array
 
 
-def padded_indices(draw: Draw, rows: int, cap: int) -> torch.Tensor:
-    """Indices below `rows`, and then -1 for any part of each row, from none of it to all."""
+def on_quarters(draw: Draw, reach: int, *shape: int) -> torch.Tensor:
+    """Up to `reach` quarters either side of zero. float32 holds them exactly, so some distances equal a radius."""
+    return draw.whole(-reach, reach + 1, *shape) / 4
+
+
+def padded_indices(draw: Draw, points: int, rows: int, cap: int) -> torch.Tensor:
+    """Indices below `points`, and then -1 for any part of each row, from none of it to all."""
     padding = torch.arange(cap, device=draw.device) >= draw.whole(0, cap + 1, rows, 1)
-    return draw.whole(0, rows, rows, cap).masked_fill(padding, -1)
+    return draw.whole(0, points, rows, cap).masked_fill(padding, -1)
 
 
 def count_with_scipy(points: np.ndarray, queries: np.ndarray, radius: float) -> np.ndarray:
@@ -27,20 +32,26 @@ def count_with_scipy(points: np.ndarray, queries: np.ndarray, radius: float) -> 
 def counting_slips(points: np.ndarray, queries: np.ndarray, radius: float) -> Slips:
     yield "A point exactly on the sphere counts: use <=.", count_with_scipy(points, queries, radius - 1e-6)
     yield "A squared distance is compared with the radius itself.", count_with_scipy(points, queries, radius**0.5)
+    yield "The radius is rounded to a whole number.", count_with_scipy(points, queries, int(radius))
     yield "A distance is compared with the square of the radius.", count_with_scipy(points, queries, radius**2)
 
 
 class CountInBalls(KernelExercise):
+    sizes = (1, 2, 3, 5, 33, 1100)
     expected = staticmethod(count_with_scipy)
     slips = staticmethod(counting_slips)
 
     def inputs(self, draw: Draw, size: int) -> Inputs:
-        reach = 2 if size < 10 else 6  # whole numbers put points exactly on the sphere
+        reach = 2 if size < 10 else 4
+        points = size + 2 if size < 100 else 6  # so few that a lone thread finishes, and is told what is wrong
         return {
-            "points": draw.whole(-reach, reach, size, 3).float(),
-            "queries": draw.whole(-reach, reach, size // 2 + 1, 3).float(),
-            "radius": draw.choice(2.0, 3.0),
+            "points": on_quarters(draw, reach, points, 3),
+            "queries": on_quarters(draw, reach, size, 3),
+            "radius": draw.choice(0.5, 0.75, 1.25, 1.5),
         }
+
+    def threads_wanted(self, queries: torch.Tensor, **others: Any) -> int:
+        return len(queries)
 
 
 class CountInPipe(BareKernelExercise):
@@ -50,16 +61,19 @@ class CountInPipe(BareKernelExercise):
         half_length = 2 + size // 8
 
         def in_the_pipe(count: int) -> torch.Tensor:
-            return torch.cat([draw.whole(-half_length, half_length, count, 1), draw.whole(0, 2, count, 2)], 1).float()
+            return torch.cat([on_quarters(draw, half_length, count, 1), on_quarters(draw, 1, count, 2)], 1)
 
         points = in_the_pipe(size)
         points = points[points[:, 0].argsort(stable=True)]
         return {
             "xs": torch.cat([points[:, 0], points.new_tensor([torch.inf])]),
             "points": points,
-            "queries": in_the_pipe(min(size + 1, 64)),
-            "radius": draw.choice(2.0, 3.0),
+            "queries": in_the_pipe(min(size + 2, 64)),
+            "radius": draw.choice(0.5, 0.75, 1.25),
         }
+
+    def threads_wanted(self, queries: torch.Tensor, **others: Any) -> int:
+        return len(queries)
 
     def call(self, answer: Any, xs: torch.Tensor, points: torch.Tensor, queries: torch.Tensor, radius: float) -> Any:
         counts = unwritten(queries.new_empty(len(queries), dtype=torch.int32))
@@ -85,11 +99,15 @@ class NeighborDistances(KernelExercise):
     dtypes = (torch.float32,)
 
     def inputs(self, draw: Draw, size: int) -> Inputs:
+        reach = draw.choice(0.2, 2.0, 50.0)
         return {
-            "points": draw.whole(-4, 5, size + 1, 3).float(),
-            "queries": draw.whole(-4, 5, size, 3).float(),
-            "indices": padded_indices(draw, size, cap=min(size + 1, 16)),
+            "points": draw.uniform(-reach, reach, size + 3, 3),
+            "queries": draw.uniform(-reach, reach, size, 3),
+            "indices": padded_indices(draw, size + 3, size, cap=min(size + 1, 16)),
         }
+
+    def threads_wanted(self, indices: torch.Tensor, **others: Any) -> int:
+        return indices.numel()
 
     def expected(self, points: np.ndarray, queries: np.ndarray, indices: np.ndarray) -> np.ndarray:
         return np.where(indices >= 0, np.take_along_axis(cdist(queries, points), indices, 1), 0)
@@ -108,8 +126,8 @@ class CellKeys(Exercise):
     sizes = (2, 3, 5, 33, 300)
 
     def inputs(self, draw: Draw, size: int) -> Inputs:
-        reach, side = 2 if size < 10 else 12, draw.choice(1.0, 2.0)
-        points = (draw.whole(-reach, reach, size, 3) + 0.5).double() / 4
+        reach, side = 2 if size < 10 else 12, draw.choice(0.25, 0.75, 2.5)
+        points = (draw.whole(-reach, reach, size, 3) + 0.5) / 4  # never on the face of a cell
         if size == self.sizes[-1]:
             # Too small a stride for an axis makes one of these share a key with the next cell along another.
             strides = [2**power for power in range(4, 20)] + [10**power for power in range(1, 7)]
@@ -131,8 +149,13 @@ class CellKeys(Exercise):
 
 
 class NeighborhoodMean(Exercise):
+    forbids_loops_and_waits = True
+
     def inputs(self, draw: Draw, size: int) -> Inputs:
-        return {"features": draw.normal(size + 1, 2), "indices": padded_indices(draw, size, cap=min(size + 1, 6))}
+        return {
+            "features": draw.uniform(-9, 9, size + 3, draw.choice(1, 2, 7)),
+            "indices": padded_indices(draw, size + 3, size, cap=min(size + 1, 9)),
+        }
 
     def expected(self, features: np.ndarray, indices: np.ndarray) -> np.ndarray:
         rows = [features[row[row >= 0]] for row in indices]

@@ -7,6 +7,7 @@ import torch
 from scipy.spatial.distance import cdist
 
 from gpulab.lockstep import Counts
+from gpulab.workbook.lessons.exercises.ball_query import on_quarters
 from gpulab.workbook.lessons.exercises.budgets import Limit, Limits, coalesced_stores
 from gpulab.workbook.lessons.exercises.exercise import Draw, Exercise, Inputs, Slips, require
 from gpulab.workbook.lessons.exercises.kernel_exercise import BareKernelExercise, KernelExercise, output_of, unwritten
@@ -17,27 +18,27 @@ class ImagesNeeded(Exercise):
     sizes = (1, 2, 3, 4, 5)
 
     def inputs(self, draw: Draw, size: int) -> Inputs:
-        return {"cell": 2 * draw.normal(3, 3), "cutoff": float(size)}
+        return {"box": draw.uniform(-4, 4, 3, 3), "cutoff": draw.number(0.3, 2 * size)}
 
-    def expected(self, cell: np.ndarray, cutoff: float) -> np.ndarray:
-        heights = 1 / np.linalg.norm(np.linalg.inv(cell), axis=0)
+    def expected(self, box: np.ndarray, cutoff: float) -> np.ndarray:
+        heights = 1 / np.linalg.norm(np.linalg.inv(box), axis=0)
         return np.ceil(cutoff / heights).astype(int)
 
-    def slips(self, cell: np.ndarray, cutoff: float) -> Slips:
-        lengths = np.linalg.norm(cell, axis=1)
+    def slips(self, box: np.ndarray, cutoff: float) -> Slips:
+        lengths = np.linalg.norm(box, axis=1)
         yield "It uses the vectors' lengths, and not the distances between faces.", np.ceil(cutoff / lengths)
-        yield "It rounds down.", self.expected(cell, cutoff) - 1
-        yield "A left-handed cell has a negative determinant.", 1 - self.expected(cell, cutoff)
+        yield "It rounds down.", self.expected(box, cutoff) - 1
+        yield "A left-handed box has a negative determinant.", 1 - self.expected(box, cutoff)
 
 
 class MustRebuild(Exercise):
     sizes = (1, 2, 3, 4, 5, 6, 40)
 
     def inputs(self, draw: Draw, size: int) -> Inputs:
-        reference, skin = draw.whole(-9, 9, size, 3).double(), draw.choice(1.0, 2.0)
+        reference, skin = draw.uniform(-9, 9, size, 3), draw.number(0.1, 3)
         moves = torch.full((size, 1), 0.29, device=draw.device)
         moves[draw.whole(0, size, 1)] = draw.choice(0.3, 0.49, 0.49, 0.51, 0.51, 0.9)
-        positions = reference + skin * moves * torch.nn.functional.normalize(draw.normal(size, 3))
+        positions = reference + skin * moves * torch.nn.functional.normalize(draw.uniform(-1, 1, size, 3))
         return {"positions": positions, "reference": reference, "skin": skin}
 
     def expected(self, positions: np.ndarray, reference: np.ndarray, skin: float) -> int:
@@ -54,7 +55,11 @@ class SpringForces(Exercise):
 
     def inputs(self, draw: Draw, size: int) -> Inputs:
         atoms = min(size + 2, 12)
-        return {"edge_index": draw.whole(0, atoms - 1, 2, size), "vectors": draw.normal(size, 3), "atoms": atoms}
+        return {
+            "edge_index": draw.whole(0, atoms - 1, 2, size),
+            "vectors": draw.uniform(-3, 3, size, 3),
+            "atoms": atoms,
+        }
 
     def expected(self, edge_index: np.ndarray, vectors: np.ndarray, atoms: int) -> np.ndarray:
         moves = torch.zeros(atoms, 3, dtype=torch.float64, requires_grad=True)
@@ -73,15 +78,13 @@ class SpringForces(Exercise):
 
 
 class AppendHalfList(BareKernelExercise):
-    sizes = (1, 2, 3, 5, 12, 40)
+    sizes = (1, 2, 3, 5, 12, 64)
 
     def inputs(self, draw: Draw, size: int) -> Inputs:
-        side = 3 if size < 40 else 5  # whole numbers put pairs exactly at the cutoff
-        capacity = 3 if size == 12 else size * size  # at one size, the pairs do not fit
         return {
-            "positions": draw.whole(0, side, size, 3).float(),
-            "cutoff": draw.choice(2.0, 3.0),
-            "capacity": capacity,
+            "positions": on_quarters(draw, 2 if size < 64 else 4, size, 3),
+            "cutoff": draw.choice(0.5, 0.75, 1.25),
+            "capacity": draw.choice(2, 3, 5) if size == 12 else size * size,  # at one size, the pairs do not fit
         }
 
     def call(self, answer: Any, positions: torch.Tensor, cutoff: float, capacity: int) -> tuple[int, torch.Tensor]:
@@ -113,6 +116,8 @@ class AppendHalfList(BareKernelExercise):
     def budget(self, work: Counts, positions: torch.Tensor, cutoff: float, capacity: int) -> Limits:
         advice = "Count the atom's pairs first, and reserve all their slots with one atomic."
         yield Limit("atomics per atom", work.atomics / len(positions), advice, at_most=1)
+        advice = "Each thread should test only its own atom's pairs, and learn its first slot from the atomic."
+        yield Limit("instructions per atom", work.instructions / len(positions), advice, at_most=4 * len(positions))
 
 
 def total_and_pairs(chosen: np.ndarray) -> tuple[int, np.ndarray]:
@@ -126,6 +131,9 @@ class PairOwners(KernelExercise):
     def inputs(self, draw: Draw, size: int) -> Inputs:
         counts = draw.whole(0, 4 if size < 100 else 40, size)
         return {"ends": counts.cumsum(0).int(), "total": int(counts.sum())}
+
+    def threads_wanted(self, ends: torch.Tensor, total: int) -> int:
+        return total
 
     def expected(self, ends: np.ndarray, total: int) -> np.ndarray:
         return np.repeat(np.arange(len(ends)), np.diff(ends, prepend=0))
@@ -144,11 +152,17 @@ class SoftSphereForces(BareKernelExercise):
     sizes = (2, 3, 5, 30)
 
     def inputs(self, draw: Draw, size: int) -> Inputs:
+        spacing = draw.choice(0.1, 0.5, 3.0)  # so that distances far below 1 occur, and far above it
+        pairs = torch.combinations(torch.arange(size, dtype=torch.int32, device=draw.device))
+        shuffled = pairs[draw.random.permutation(len(pairs)).tolist()]
         return {
-            "positions": draw.distinct_points(4, size).float(),
-            "pairs": torch.combinations(torch.arange(size, dtype=torch.int32, device=draw.device)),
-            "cutoff": 6.0 if size == 2 else draw.choice(2.5, 4.0),
+            "positions": spacing * (draw.distinct_points(4, size) - draw.uniform(1.5, 2, size, 3)),
+            "pairs": shuffled[: len(pairs) - len(pairs) // 4],  # with all of them, an answer could ignore the list
+            "cutoff": round(spacing * (draw.number(7, 9) if size == 2 else draw.number(2.5, 4)), 2),
         }
+
+    def threads_wanted(self, pairs: torch.Tensor, **others: Any) -> int:
+        return len(pairs)
 
     def call(self, answer: Any, positions: torch.Tensor, pairs: torch.Tensor, cutoff: float) -> torch.Tensor:
         return output_of(answer, len(pairs), positions, pairs, cutoff, torch.zeros_like(positions))

@@ -1,4 +1,4 @@
-"""The figures and the long tables of lesson 4."""
+"""The figures and the long table of lesson 4."""
 
 import itertools
 from collections.abc import Iterable, Mapping
@@ -15,14 +15,13 @@ from gpulab.lockstep.tables import Table
 from gpulab.workbook.data import published
 from gpulab.workbook.data.structures import Structure
 from gpulab.workbook.drawing.colors import COLORS, color_of
-from gpulab.workbook.drawing.plots import literal, log_axes
-from gpulab.workbook.measure.profiling import Breakdown
+from gpulab.workbook.drawing.plots import MARKERS, add_to_caption, literal, log_axes, show
 from gpulab.workbook.measure.timing import Timings
 
 BLUE, ORANGE, GREY = COLORS[0], COLORS[1], "#BBBBBB"
-CONTENDERS = {"before": "dense", "after": "gpulab"}  # what stands for each here
 PUBLISHED_COLORS = {"before": "#882255", "after": "#44AA99"}
-GROUP_NAMES = {"linear": "matrix products"}  # the lessons' name for a row of the published profile
+LAYER, STEP = "gpulab", "SchNet's step"  # the step includes the layer's search
+Seconds = Mapping[str, float]
 
 
 def dots(axes: Axes, points: np.ndarray, **style: Any) -> None:
@@ -58,7 +57,7 @@ def draw_owners(lists: Mapping[str, torch.Tensor]) -> None:
 
 
 def draw_images() -> None:
-    """The two ways to find a neighbor in another image, on a made-up cell in two dimensions."""
+    """The two ways to find a neighbor in another image, on a made-up box in two dimensions."""
     cell, radius = np.array([[1.0, 0.0], [0.3, 0.8]]), 0.42
     atoms = np.array([[0.85, 0.5], [0.12, 0.62], [0.4, 0.15], [0.45, 0.85]]) @ cell
     i, j = atoms[:2]
@@ -92,95 +91,75 @@ def draw_pair(axes: Axes, center: np.ndarray, neighbor: np.ndarray, radius: floa
     axes.annotate(names[1], tuple(neighbor), (6, 0), textcoords="offset points", va="center")
 
 
-def profile_table(profiles: Mapping[str, list[Breakdown]], caption: str) -> Table:
-    """`profiles` has a profile from before and one from after for each published case, in their order."""
-    rows = []
-    for (name, pair), (case, shares) in zip(profiles.items(), published.SHARES.items(), strict=True):
-        first = [name, case]
-        for row, theirs in shares.items():
-            group = GROUP_NAMES.get(row, row)
-            here = " → ".join(f"{profile.share(group):.1%}" for profile in pair)
-            there = f"{theirs[0]}% → {theirs[1]}%" if theirs else "not listed"
-            rows.append([first[0], f"share of {group}", here, first[1], there])
-            first = ["", ""]
-        rows.append(["", "host waits, counted", " → ".join(str(profile.reads_back) for profile in pair), "", ""])
-    return Table(["input here", "", "here: before → after", "published input", "before → after"], rows, caption)
-
-
-def paired_milliseconds(timings: Timings) -> dict[int, tuple[float, float]]:
-    """Before and after, at each batch size where both ran. One without the other compares nothing."""
-    pairs = zip(*(timings.series(contender) for contender in CONTENDERS.values()), strict=True)
-    return {
-        int(before.size): (1e3 * before.median, 1e3 * after.median)
-        for before, after in pairs
-        if before.status == after.status == "ok"
-    }
-
-
-def draw_batch_times(names: Iterable[str], times: Mapping[str, Timings]) -> None:
-    """`names` stand for the published molecules, in their order. `times` has a sweep for some of those names."""
-    figure, panels = plt.subplots(1, len(published.MILLISECONDS), figsize=(11, 4.6), sharey=True)
-    for axes, name, (molecule, theirs) in zip(panels, names, published.MILLISECONDS.items(), strict=True):
+def draw_published_times() -> None:
+    panels = plt.subplots(1, len(published.MILLISECONDS), figsize=(10, 3.4), sharex=True, sharey=True)[1]
+    for axes, (molecule, times) in zip(panels, published.MILLISECONDS.items(), strict=True):
         for when, color in PUBLISHED_COLORS.items():
-            sizes = published.BATCH_SIZES[: len(theirs[when])]
-            axes.plot(sizes, theirs[when], "s--", markersize=4, color=color, label=f"published, {when}")
-        if name in times:
-            draw_measured_times(axes, times[name])
-        stands_in = name in times and name != molecule
-        axes.set(title=f"{literal(name)} (published: {molecule})" if stands_in else molecule, xlabel="batch size")
-        axes.set_xlim(0.7, 1500)
+            sizes = published.BATCH_SIZES[: len(times[when])]
+            axes.plot(sizes, times[when], "s--", markersize=4, color=color, label=when)
+        axes.set(title=molecule, xlabel="batch size")
     for axes in panels:
         log_axes(axes)
-    panels[0].set_ylabel("milliseconds per inference")
-    lines = {line.get_label(): line for axes in panels for line in axes.get_lines()}
-    figure.legend(handles=list(lines.values()), loc="outside upper center", ncols=4)
+    panels[0].set_ylabel("milliseconds per step")
+    panels[0].legend(loc="upper left")
+    show("Published by TorchMD-Net, from one GPU. A line ends where the next batch did not run.")
 
 
-def draw_measured_times(axes: Axes, timings: Timings) -> None:
-    pairs = paired_milliseconds(timings)
-    for side, (when, contender) in enumerate(CONTENDERS.items()):
-        axes.plot(
-            list(pairs),
-            [pair[side] for pair in pairs.values()],
-            "o-",
-            markersize=9 if when == "before" else 4,  # so that both show where they coincide
-            color=color_of(contender),
-            label=f"measured, {when} ({contender})",
-        )
+def draw_parts(timings: Mapping[str, Timings], predicted: Mapping[str, Seconds], gpu: str) -> None:
+    """A row for each case, with a dot for each search and one for the model's whole step."""
+    here, there = plt.subplots(1, 2, figsize=(11, 2.2 + 0.75 * len(timings)), sharey=True)[1]
+    for row, (case, measured) in enumerate(timings.items()):
+        for number, name in enumerate(measured.names):
+            height = row + 0.17 * (number - (len(measured.names) - 1) / 2)
+            style: dict[str, Any] = {"marker": MARKERS[number], "color": color_of(name, measured.names), "ls": ""}
+            here.plot(1e3 * measured[name].median, height, label=None if row else name, **style)
+            here.plot(1e3 * np.array(measured[name].quartiles), [height, height], color="black", linewidth=1)
+            there.plot(1e3 * predicted[case][name], height, fillstyle="none", **style)
+            if measured[name].status != "ok":
+                add_to_caption(here, f"Not drawn ({measured[name].status}): {name} at {case}.")
+    for axes, title in ((here, "Measured here"), (there, f"Predicted for the {gpu}")):
+        axes.hlines(np.arange(1, len(timings)) - 0.5, 0, 1, GREY, transform=axes.get_yaxis_transform(), linewidth=0.8)
+        axes.set(title=title, xlabel="milliseconds", ylim=(len(timings) - 0.5, -0.5))
+        axes.grid(axis="y", visible=False)
+        log_axes(axes, "x")
+    here.set_yticks(range(len(timings)), map(literal, timings))
+    here.figure.legend(loc="outside upper center", ncols=4)
 
 
-def batch_table(names: Iterable[str], times: Mapping[str, Timings], caption: str) -> Table:
-    """The numbers that `draw_batch_times` draws. What was not measured here is left blank."""
-    columns: dict[str, dict[int, tuple[float | None, ...]]] = {}
-    for name, (molecule, theirs) in zip(names, published.MILLISECONDS.items(), strict=True):
-        if name in times:
-            columns[f"{name} here"] = {**paired_milliseconds(times[name])}
-        padded = itertools.zip_longest(published.BATCH_SIZES, theirs["before"], theirs["after"])
-        columns[f"{molecule} published"] = {size: (before, after) for size, before, after in padded}
-    rows = [
-        [size, *(before_and_after(column.get(size, ())) for column in columns.values())]
-        for size in published.BATCH_SIZES
-    ]
-    return Table(["batch", *columns], rows, caption)
+def gain_table(
+    timings: Mapping[str, Timings], predicted: Mapping[str, Seconds], gpu: str, theirs: Iterable[tuple[str, int]]
+) -> Table:
+    """`theirs` has the published molecule and batch size for each case."""
+    medians = [{name: case[name].median for name in case.names} for case in timings.values()]
+    rivals = [name for name in medians[0] if name not in (LAYER, STEP)]
+    rows = [["step, published", "torch_cluster", *(written(published_gain(*case)) for case in theirs)]]
+    for rival in rivals:
+        rows.append(["search alone, measured", rival, *(search_gain(case, rival) for case in timings.values())])
+    for label, cases in {"from its measured parts": medians, f"predicted for the {gpu}": predicted.values()}.items():
+        for rival in rivals:
+            rows.append([f"step, {label}", rival, *(step_gain(case, rival) for case in cases)])
+    caption = "Above 1, the new search wins. It is a tie where the middle halves of the runs overlap."
+    return Table(["gain of the", "over", *timings], rows, caption)
 
 
-def before_and_after(pair: tuple[float | None, ...]) -> str:
-    return " / ".join("–" if value is None else f"{value:,.1f}" for value in pair)
+def written(gain: float) -> str:
+    return "not timed" if np.isnan(gain) else f"{gain:.1f}x"
 
 
-def draw_search_times(timings: Timings, xlabel: str) -> None:
-    """Milliseconds against size, on which a quadratic search is twice as steep as a linear one."""
-    axes = plt.subplots()[1]
-    for name in timings.names:
-        ran = [measurement for measurement in timings.series(name) if measurement.status == "ok"]
-        sizes = [measurement.size for measurement in ran]
-        low, high = 1e3 * np.reshape([measurement.quartiles for measurement in ran], (-1, 2)).T
-        color = color_of(name) if name in CONTENDERS.values() else "black"
-        axes.plot(sizes, [1e3 * measurement.median for measurement in ran], "o-", color=color, label=literal(name))
-        axes.fill_between(sizes, low, high, color=color, alpha=0.15, linewidth=0)
-    axes.set(xlabel=literal(xlabel), ylabel="milliseconds")
-    log_axes(axes)
-    axes.legend(loc="upper left")
+def search_gain(timings: Timings, rival: str) -> str:
+    ours, other = timings[LAYER], timings[rival]
+    overlap = ours.quartiles[0] <= other.quartiles[1] and other.quartiles[0] <= ours.quartiles[1]
+    return "tie" if overlap else written(other.median / ours.median)
+
+
+def step_gain(seconds: Seconds, rival: str) -> str:
+    """How many times as long the step would take with `rival` in the place of the layer."""
+    return written((seconds[STEP] - seconds[LAYER] + seconds[rival]) / seconds[STEP])
+
+
+def published_gain(molecule: str, batch_size: int) -> float:
+    times, place = published.MILLISECONDS[molecule], published.BATCH_SIZES.index(batch_size)
+    return times["before"][place] / times["after"][place]
 
 
 def draw_drift(drifts: Mapping[str, torch.Tensor]) -> None:
