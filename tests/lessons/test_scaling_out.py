@@ -7,6 +7,8 @@ SLIPS = [  # the exercise, a part of its solution, a slip in its place, and word
     ("halo_depths", "depth + 1", "depth", "one hop early"),
     ("halo_depths", "depth + 1", "depth + 2", "too far"),
     ("halo_depths", "arriving & is_new", "arriving", "must keep it"),
+    ("halo_depths", "depth + 1", "min(depth, 8) + 1", "is wrong"),
+    ("halo_depths", "return depths", "owned |= depths >= 0\n    return depths", "changes its input `owned`"),
 ]
 
 

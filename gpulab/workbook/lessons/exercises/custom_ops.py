@@ -14,6 +14,7 @@ from gpulab.workbook.lessons.exercises.exercise import require
 from gpulab.workbook.measure.checks import check_close
 
 FAKES = "Each op needs a fake with its results' shapes and dtypes. A backward pass may launch only through an op."
+SIZES = "`len(tensor)` in a fake or in `backward` fixes the size, so each one is compiled anew. Use `tensor.shape[0]`."
 
 
 class OpRecorder(TorchDispatchMode):
@@ -72,9 +73,13 @@ def check_op(op: Any, tensors: dict[str, torch.Tensor], *others: Any) -> None:
 
     with passing("torch.compile", FAKES):
         forget_compiled(total)  # or it refuses after a few attempts at the exercise
-        compiled = torch.compile(total, fullgraph=True, backend="aot_eager")
+        compiled = torch.compile(total, fullgraph=True, dynamic=True, backend="aot_eager")
         for got, eager in zip(torch.autograd.grad(compiled(*leaves, *others), leaves), gradients, strict=True):
             check_close(got, eager, 1e-11)
+
+    longer = [torch.cat([leaf, leaf]).detach().requires_grad_() for leaf in leaves]
+    with passing("torch.compile at a second size", SIZES), torch.compiler.set_stance("fail_on_recompile"):
+        compiled(*longer, *others)
 
     require_kernels(op, *(leaf.detach().cpu().requires_grad_() for leaf in leaves), *others)
 

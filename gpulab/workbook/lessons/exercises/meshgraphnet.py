@@ -10,13 +10,19 @@ from gpulab.lockstep import Counts
 from gpulab.workbook.lessons.exercises.budgets import Limit, Limits
 from gpulab.workbook.lessons.exercises.exercise import Draw, Exercise, Inputs, Slips, require
 from gpulab.workbook.lessons.exercises.kernel_exercise import BareKernelExercise, output_of
+from gpulab.workbook.measure.traffic import bytes_moved
 
 LEFTOVER = 1000.0  # what an output that is not cleared holds
+CROWDED = 90  # edges that all arrive at two nodes
+KERNEL_SIZES = (1, 2, 3, 7, CROWDED, 101)
+MOST_PASSES = 50  # over the inputs' bytes. An answer that sorts takes fewer, and a table of all pairs far more.
 
 
-def width_for(edges: int) -> int:
+def random_edges(draw: Draw, edges: int) -> Inputs:
     """Narrow rows are easy to read in a failure. The largest input has rows that fill whole warps."""
-    return 2 if edges < 100 else 64
+    nodes = 2 if edges == CROWDED else edges // 3 + draw.choice(2, 4)
+    width = draw.choice(2, 3, 5) if edges < 100 else draw.choice(64, 96)
+    return {"e": draw.uniform(-9, 9, edges, width), "destination": draw.whole(0, nodes, edges), "nodes": nodes}
 
 
 def summed(e: np.ndarray, destination: np.ndarray, nodes: int) -> np.ndarray:
@@ -38,25 +44,33 @@ def coalesced(work: Counts, e: torch.Tensor) -> Limit:
 class SumByDestination(Exercise):
     sizes = (0, 1, 2, 3, 5, 200)
     forbids_loops_and_waits = True
+    inputs = staticmethod(random_edges)
     expected = staticmethod(summed)
-
-    def inputs(self, draw: Draw, size: int) -> Inputs:
-        nodes = size // 3 + 2
-        return {"e": draw.normal(size, width_for(size)), "destination": draw.whole(0, nodes - 1, size), "nodes": nodes}
 
     def slips(self, e: np.ndarray, destination: np.ndarray, nodes: int) -> Slips:
         slip = "Of two edges with one destination, only the last counts. `out[destination] += e` does that too."
         yield slip, last_edges(e, destination, nodes)
 
+    def examine(self, answer: Any, e: torch.Tensor, destination: torch.Tensor, nodes: int) -> None:
+        """On many narrow rows, a table of nodes by edges dwarfs all else."""
+        draw, edges, nodes = Draw(0, e.device), 3000, 1000
+        e, destination = draw.uniform(-9, 9, edges, 2), draw.whole(0, nodes, edges)
+        passes = bytes_moved(lambda: answer(e, destination, nodes)) / (e.nbytes + destination.nbytes)
+        require(
+            passes <= MOST_PASSES,
+            f"{self.name} gives the right values, but moves {passes:,.0f} times the bytes of its inputs, "
+            f"for {nodes:,} nodes and {edges:,} edges.\n"
+            "Likely slip: it builds a table of nodes by edges, which no real mesh has room for.",
+        )
+
 
 class ScatterEdges(BareKernelExercise):
-    sizes = (1, 2, 3, 7, 101)
+    sizes = KERNEL_SIZES
+    inputs = staticmethod(random_edges)
     expected = staticmethod(summed)
 
-    def inputs(self, draw: Draw, size: int) -> Inputs:
-        nodes = size // 3 + 2
-        e = draw.whole(1, 10, size, width_for(size)).float()
-        return {"e": e, "destination": draw.whole(0, nodes, size), "nodes": nodes}
+    def threads_wanted(self, e: torch.Tensor, destination: torch.Tensor, nodes: int) -> int:
+        return e.numel()
 
     def call(self, answer: Any, e: torch.Tensor, destination: torch.Tensor, nodes: int) -> torch.Tensor:
         return output_of(answer, e.shape, e, destination, e.new_zeros(nodes, e.shape[1]))
@@ -74,13 +88,15 @@ class ScatterEdges(BareKernelExercise):
 
 
 class SumSortedEdges(BareKernelExercise):
-    sizes = (1, 2, 3, 7, 101)
+    sizes = KERNEL_SIZES
 
     def inputs(self, draw: Draw, size: int) -> Inputs:
-        nodes = size // 3 + 2
-        destination = draw.whole(0, nodes, size).sort().values
-        starts = torch.searchsorted(destination, torch.arange(nodes + 1, device=draw.device))
-        return {"e": draw.whole(1, 10, size, width_for(size)).float(), "starts": starts.int()}
+        e, destination, nodes = random_edges(draw, size).values()
+        starts = torch.searchsorted(destination.sort().values, torch.arange(nodes + 1, device=draw.device))
+        return {"e": e, "starts": starts.int()}
+
+    def threads_wanted(self, e: torch.Tensor, starts: torch.Tensor) -> int:
+        return (len(starts) - 1) * e.shape[1]
 
     def call(self, answer: Any, e: torch.Tensor, starts: torch.Tensor) -> torch.Tensor:
         total = e.new_full((len(starts) - 1, e.shape[1]), LEFTOVER)
@@ -100,7 +116,7 @@ class SumSortedEdges(BareKernelExercise):
     def budget(self, work: Counts, e: torch.Tensor, starts: torch.Tensor) -> Limits:
         advice = "Keep the running sum in a variable, and store it after the loop."
         yield Limit("atomics", work.atomics, f"Warp compiles `+=` on an array to an atomic. {advice}", at_most=0)
-        warps = (len(starts) - 1) * e.shape[1] / 32
+        warps = self.threads_wanted(e, starts) / 32
         yield coalesced(work, e)
         yield Limit("stores per value", work.store_requests / warps, advice, at_most=1)
 
@@ -112,12 +128,13 @@ def flops_of_addmm(target: torch.Size, left: torch.Size, right: torch.Size, **ot
 
 class FirstNodeLayer(Exercise):
     def inputs(self, draw: Draw, size: int) -> Inputs:
-        meshes = min(size, 3)
+        meshes = min(size, draw.choice(2, 3, 7))
+        of_x, of_wind, outputs = draw.choice((2, 3, 4), (3, 1, 2), (1, 4, 3))
         return {
-            "x": draw.normal(size, 2),
-            "wind": draw.normal(meshes, 3),
+            "x": draw.uniform(-3, 3, size, of_x),
+            "wind": draw.uniform(-3, 3, meshes, of_wind),
             "batch": draw.whole(0, meshes, size),
-            "weight": draw.normal(4, 5),
+            "weight": draw.uniform(-3, 3, outputs, of_x + of_wind),
         }
 
     def call(self, answer: Any, x: torch.Tensor, wind: torch.Tensor, batch: torch.Tensor, weight: torch.Tensor) -> Any:
@@ -136,20 +153,3 @@ class FirstNodeLayer(Exercise):
 
     def slips(self, x: np.ndarray, wind: np.ndarray, batch: np.ndarray, weight: np.ndarray) -> Slips:
         yield "The weight's first columns belong to `x`.", np.concatenate([wind[batch], x], 1) @ weight.T
-
-
-class RelativeStepTime(Exercise):
-    sizes = (1, 2, 3)
-
-    def inputs(self, draw: Draw, size: int) -> Inputs:
-        seconds = {name: draw.choice(0.5, 1.0, 3.0, 8.0) for name in ("norm", "gather", "products")}
-        return {"seconds": seconds, "speed_ups": {name: draw.choice(0.5, 2.0, 5.0) for name in list(seconds)[:size]}}
-
-    def expected(self, seconds: dict[str, float], speed_ups: dict[str, float]) -> float:
-        after = np.divide(list(seconds.values()), [speed_ups.get(name, 1) for name in seconds])
-        return after.sum() / sum(seconds.values())
-
-    def slips(self, seconds: dict[str, float], speed_ups: dict[str, float]) -> Slips:
-        yield "That is the speed-up. The relative time is its inverse.", 1 / self.expected(seconds, speed_ups)
-        everything = dict.fromkeys(seconds, max(speed_ups.values()))
-        yield "A factor applies only to its own group.", self.expected(seconds, everything)

@@ -19,12 +19,17 @@ def overwritten(edge_index: np.ndarray, owned: np.ndarray, depth: int) -> np.nda
 
 class HaloDepths(Exercise):
     dtypes = (torch.int64, torch.int32)
-    sizes = (2, 3, 5, 8, 30, 60)
+    sizes = (2, 3, 5, 8, 30, 60, 70)
 
     def inputs(self, draw: Draw, size: int) -> Inputs:
         owned = draw.whole(0, 12, size) == 0
-        owned[0] = True
-        return {"edge_index": draw.whole(0, size, 2, 3 * size // 2), "owned": owned, "depth": draw.choice(1, 2, 4)}
+        owned[draw.whole(0, size, 1)] = True
+        edge_index = draw.whole(0, size, 2, 3 * size // 2)
+        depth = draw.choice(0, 1, 2, 4)
+        if size == self.sizes[-1]:  # a chain, since a random graph has no node that is as deep as a model's halo
+            chain = torch.arange(size, device=draw.device)
+            edge_index, owned, depth = torch.stack([chain[1:], chain[:-1]]), chain == 0, draw.choice(9, 15, 20)
+        return {"edge_index": edge_index, "owned": owned, "depth": depth}
 
     def expected(self, edge_index: np.ndarray, owned: np.ndarray, depth: int) -> np.ndarray:
         ends = tuple(edge_index[::-1].astype(np.int32))

@@ -13,17 +13,25 @@ from gpulab.workbook.lessons.exercises.exercise import Draw, Exercise, Inputs, S
 from gpulab.workbook.lessons.exercises.kernel_exercise import KernelExercise
 
 Array = np.ndarray
-SIZES = (1, 2, 3, 5, 96)
+SIZES = (1, 2, 3, 7, 33, 1100)
+FEW = 6  # terms in each sum of the largest input, whose job is to need many threads
 TOLERANCE = 1e-11  # float32 anywhere in the sum misses this
 
 
-def charges_and_probes(draw: Draw, size: int) -> Inputs:
-    """Never as many atoms as probes, and at times more, at times fewer, so that mixing them up shows."""
-    atoms = size + 1 if size < 3 else 2 * size // 3
-    probes, places = draw.whole(-2, 3, size, 3).double(), draw.whole(-2, 3, atoms, 3).double()
-    if size == 2:
-        probes[0] = places[0]
-    return {"probes": probes, "atoms": places, "charges": draw.normal(atoms), "softening": draw.choice(0.3, 0.7)}
+def terms_for(results: int) -> int:
+    """Never as many as the results, and at times more, at times fewer, so that mixing them up shows."""
+    if results == SIZES[-1]:
+        return FEW
+    return results + 1 if results < 3 else 2 * results // 3
+
+
+def charges_and_probes(draw: Draw, probes: int, atoms: int) -> Inputs:
+    """float32 holds none of these values exactly. The distances range from none to beyond any cutoff."""
+    spread = draw.choice(0.5, 2, 30)
+    at_probes, at_atoms = spread * draw.normal(probes, 3), spread * draw.normal(atoms, 3)
+    if probes == 2:
+        at_probes[0] = at_atoms[0]
+    return {"probes": at_probes, "atoms": at_atoms, "charges": draw.normal(atoms), "softening": draw.number(0.1, 0.9)}
 
 
 def potential_by_scipy(probes: Array, atoms: Array, charges: Array, softening: float) -> Array:
@@ -41,17 +49,24 @@ def gradients_by_autograd(
 class SumOverPairs(KernelExercise):
     sizes, tolerance = SIZES, TOLERANCE
     cause_of_nan = "or a division by the plain distance, which is zero for a probe on an atom. Divide only by s"
+    values_per_thread = 1
+
+    def threads_wanted(self, **inputs: Any) -> int:
+        return len(inputs["probes"])
 
     def budget(self, work: Counts, **inputs: Any) -> Limits:
+        values = self.values_per_thread * self.threads_wanted(**inputs)
         own_sum = "Give each result one thread, which sums in a variable and stores once."
         yield Limit("atomics", work.atomics, f"{own_sum} `a[i] += x` is an atomic.", at_most=0)
-        yield Limit("store requests", work.store_requests, own_sum, at_most=12)
+        yield Limit("store requests for every 32 values", 32 * work.store_requests / values, own_sum, at_most=1.5)
         yield Limit("active lanes, in percent", 100 * work.active_lanes, "Give each result one thread.", at_least=80)
 
 
 class PotentialForward(SumOverPairs):
-    inputs = staticmethod(charges_and_probes)
     expected = staticmethod(potential_by_scipy)
+
+    def inputs(self, draw: Draw, size: int) -> Inputs:
+        return charges_and_probes(draw, size, terms_for(size))
 
     def slips(self, probes: Array, atoms: Array, charges: Array, softening: float) -> Slips:
         distances = cdist(probes, atoms)
@@ -66,9 +81,6 @@ class PotentialForward(SumOverPairs):
 
 
 class Gradient(SumOverPairs):
-    def inputs(self, draw: Draw, size: int) -> Inputs:
-        return {"grad": draw.normal(size), **charges_and_probes(draw, size)}
-
     def slips(self, **inputs: Any) -> Slips:
         def with_other(name: str, value: Any) -> Any:
             return self.expected(**inputs | {name: value})
@@ -80,6 +92,11 @@ class Gradient(SumOverPairs):
 
 
 class ProbeGradient(Gradient):
+    values_per_thread = 3
+
+    def inputs(self, draw: Draw, size: int) -> Inputs:
+        return {"grad": draw.normal(size), **charges_and_probes(draw, size, terms_for(size))}
+
     def expected(self, **inputs: Any) -> Array:
         return gradients_by_autograd(**inputs)[0]
 
@@ -95,6 +112,14 @@ class ProbeGradient(Gradient):
 
 
 class AtomGradients(Gradient):
+    values_per_thread = 4
+
+    def inputs(self, draw: Draw, size: int) -> Inputs:
+        return {"grad": draw.normal(terms_for(size)), **charges_and_probes(draw, terms_for(size), size)}
+
+    def threads_wanted(self, **inputs: Any) -> int:
+        return len(inputs["atoms"])
+
     def expected(self, **inputs: Any) -> tuple[Array, ...]:
         return gradients_by_autograd(**inputs)[1:]
 
@@ -109,9 +134,11 @@ class AtomGradients(Gradient):
 
 
 class Potential(Exercise):
-    sizes, tolerance = SIZES[:-1], TOLERANCE
-    inputs = staticmethod(charges_and_probes)
+    sizes, tolerance = (1, 2, 3, 7), TOLERANCE  # 7 probes, 4 atoms: the compiler would take equal sizes for one
     expected = staticmethod(potential_by_scipy)
+
+    def inputs(self, draw: Draw, size: int) -> Inputs:
+        return charges_and_probes(draw, size, terms_for(size))
 
     def examine(self, answer: Any, **inputs: Any) -> str:
         softening = inputs.pop("softening")

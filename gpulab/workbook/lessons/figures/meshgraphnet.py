@@ -19,7 +19,6 @@ from gpulab.workbook.measure.report import format_seconds
 from gpulab.workbook.measure.timing import Measurement, Timings
 
 REACH = 3.4  # radii of the cylinder that the pressure is drawn out to
-FEWEST_NODES = 30  # in view, so a coarse mesh is drawn farther out
 PUBLISHED = {  # a relative time, and the guide's words for it
     "DGL + nn.LayerNorm": (1, "baseline"),
     "DGL + Transformer Engine": (2 / 3, '"about a third less"'),
@@ -28,12 +27,10 @@ PUBLISHED = {  # a relative time, and the guide's words for it
 }
 
 
-def plot_pressure(mesh: Mesh, truth: torch.Tensor, prediction: torch.Tensor) -> str:
-    """Draw the pressure around the unit cylinder. Returns what the caption must say about the view."""
+def plot_pressure(mesh: Mesh, truth: torch.Tensor, prediction: torch.Tensor) -> None:
+    """Draw the pressure around the unit cylinder."""
     points = mesh.points.numpy()
     edges = list(points[mesh.edge_index.T.numpy()])
-    nearest = np.sort(np.abs(points).max(1))[:FEWEST_NODES]
-    reach = max(REACH, nearest[-1])
     fields = {"truth": truth, "prediction": prediction, "error": prediction - truth}
     figure, panels = plt.subplots(1, 3, figsize=(11, 3.4), sharey=True)
     for axes, (name, values) in zip(panels, fields.items(), strict=True):
@@ -41,10 +38,9 @@ def plot_pressure(mesh: Mesh, truth: torch.Tensor, prediction: torch.Tensor) -> 
         colors = axes.tripcolor(*points.T, values, shading="gouraud", cmap="RdBu_r", vmin=-limit, vmax=limit)
         axes.add_collection(LineCollection(edges, colors="black", linewidths=0.1))
         axes.add_patch(Circle((0, 0), 1, color="#888888", zorder=3))
-        axes.set(title=name, aspect=1, xlim=(-reach, reach), ylim=(-reach, reach), xlabel="x (radii)")
+        axes.set(title=name, aspect=1, xlim=(-REACH, REACH), ylim=(-REACH, REACH), xlabel="x (radii)")
         figure.colorbar(colors, ax=axes, label="pressure coefficient")
     panels[0].set_ylabel("y (radii)")
-    return "The gray disc is the cylinder, and the wind comes from the lower left. The error has a scale of its own."
 
 
 def plot_fig_10(timings: Timings, predicted: Mapping[str, float], gpu: str) -> None:
