@@ -4,13 +4,16 @@ import pytest
 import torch
 from torch import nn
 
+from gpulab.lockstep import lockstep
 from gpulab.models import MeshGraphNet
 from gpulab.workbook.lessons import edge_update
+from gpulab.workbook.lessons.figures.fusion import Rung
 from gpulab.workbook.measure.traffic import bytes_moved
 from tests.helpers import ROOT
 from tests.lessons.answers import LESSONS, run_cell, solution
 
-CELLS = [cell.source for cell in LESSONS[ROOT / "notebooks/11_fusion.ipynb"].cells if cell.cell_type == "code"]
+LESSON = LESSONS[ROOT / "notebooks/11_fusion.ipynb"]
+CELLS = [cell.source for cell in LESSON.cells if cell.cell_type == "code"]
 NAMES = ["unit_differences", "two_layers", "layer_backward", "filtered_sum"]
 STORE = "    tl.store(out + edge * WIDTH + column, d * tl.rsqrt(squares + eps), live)\n"
 THROUGH_MEMORY = """    tl.store(out + edge * WIDTH + column, d, live)
@@ -57,8 +60,9 @@ SLIPS = [
     ("unit_differences", "tl.sum(d * d, 1, keep_dims=True)", "tl.sum(d * d)", "takes the whole tile"),
     ("unit_differences", "* tl.rsqrt(squares + eps)", "/ (tl.sqrt(squares) + eps)", "inside the square root"),
     ("unit_differences", "source + edge, live, 0", "source + edge", "out of bounds"),
-    ("unit_differences", "out + edge * WIDTH", "out + edge * 32", "race"),
-    ("unit_differences", STORE, STORE + INTO_AN_INPUT, "it changes its input source"),
+    ("unit_differences", "out + edge * WIDTH", "out + edge * 16", "race"),
+    ("unit_differences", "int64) * TILE", "int64) * 32", "is wrong"),
+    ("unit_differences", STORE, STORE + INTO_AN_INPUT, "changes its input `source`"),
     ("unit_differences", STORE, THROUGH_MEMORY + STORE, "Counted bytes moved"),
     ("two_layers", "rows + y", "y", "x is not added"),
     ("two_layers", "z * tl.sigmoid(z)", "tl.sigmoid(z)", "the factor z is missing"),
@@ -86,7 +90,7 @@ def test_a_slip_is_named(run_answer, name, right, wrong, words):
 
 @pytest.mark.slow
 def test_one_program_may_not_do_all_the_work(run_answer):
-    with pytest.raises(AssertionError, match="(?s)gives the right values.*its own tile"):
+    with pytest.raises(AssertionError, match="(?s)gives the right values.*A few threads do nearly all the work"):
         run_answer(ONE_PROGRAM)
 
 
@@ -100,6 +104,35 @@ def test_a_build_tells_its_shared_memory_registers_and_spills(run_answer):
     assert free.shared_bytes >= 32 * 128 * 2  # a tile, on its way to the tensor cores
     assert free.registers > 48 and free.spilled_bytes == 0
     assert capped.registers == 48 and capped.spilled_bytes > 0
+
+
+@pytest.mark.slow
+def test_a_t4_multiplies_on_its_float32_lanes(run_answer):
+    kernel = run_answer(solution("layer_backward").rpartition("check_exercise")[0])["layer_backward"]
+    dy, x, dx = torch.randn(3, 150, 64, dtype=torch.float16)
+    with lockstep() as run:
+        kernel[(10,)](dy, x, torch.randn(64, 64, dtype=torch.float16), dx, 150, TILE=16, WIDTH=64)
+    flops = 150 * 2 * 2 * 64**2  # two products
+    rung = Rung(0, 0, 0, torch_bytes=32_000, scale=1e4, run=run, kernel_flops=flops)
+    assert rung.predict("T4").seconds == pytest.approx(1e4 * (32_000 / 320e9 + flops / 8.1e12), rel=0.01)  # NVIDIA's
+    assert rung.predict("H100").remark == run.predict("H100", scale=1e4).limit
+
+
+@pytest.mark.slow
+def test_the_compiler_counts_fused_ops_as_one_pass():
+    pytest.importorskip("triton")
+    from gpulab.workbook.lessons.triton_builds import compile_and_count
+
+    x, moved = torch.randn(1000, requires_grad=True), []
+    y = compile_and_count(lambda x: (2 * x).sin() + x, moved)(x)
+    torch.testing.assert_close(torch.autograd.grad(y.sum(), x)[0], 2 * (2 * x).cos() + 1)
+    assert moved == [2 * x.nbytes, 3 * x.nbytes]  # x and y, and then x, dy and dx
+
+
+def test_the_stored_lesson_ranks_the_compiler_too():
+    """nbval does not compare that cell's output, so it would pass without."""
+    (cell,) = [cell for cell in LESSON.cells if "compile_and_count(" in cell.source]
+    assert "rows moved forward" in str(cell.outputs)
 
 
 def test_the_right_answer_is_that_of_the_models_own_block():

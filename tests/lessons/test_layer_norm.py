@@ -7,43 +7,75 @@ from gpulab.benchmarks.layer_norm import why_uncounted
 from gpulab.lockstep.engine import source as engine_source
 from tests.engine_on_cpu import engine_on_cpu, needs_kernels
 from tests.helpers import ROOT, run_python
-from tests.lessons.answers import LESSONS, assert_slip_is_named, assert_solved, run_cell
+from tests.lessons.answers import LESSONS, assert_slip_is_named, assert_solved, run_cell, solution
 
 BY_EACH_LANE = "for column in range(lane, 40, 32):\n        y[row, column] = x[row, column] * scale"
+SOFTMAX_START = """    row = tl.program_id(0).to(tl.int64)
+    columns = tl.arange(0, COLUMNS)
+"""
+SOFTMAX_BY_ONE_PROGRAM = """    for row in range(tl.num_programs(0) * (tl.program_id(0) == 0)):
+        columns = tl.arange(0, COLUMNS)
+        values = tl.load(x + row * width + columns, columns < width, -float("inf"))
+        powers = tl.exp(values - tl.max(values))
+        tl.store(y + row * width + columns, powers / tl.sum(powers), columns < width)
+    return
+"""
+LARGEST_BY_A_LOOP = """    largest = -float("inf")
+    for column in range(width):
+        largest = tl.maximum(largest, tl.load(x + row * width + column))
+    powers = tl.exp(values - largest)
+"""
+PARTIAL_SUMS = "torch.stack([products[p::programs].sum(0) for p in range(programs)])"
 SLIPS = [  # the exercise, a part of its solution, a slip in its place, and words that must name the slip
     ("backward_bytes", "3 * rows", "2 * rows", "One tensor is missing"),
     ("merge_moments", " + gap**2 * count_a * count_b / count", "", "gap between"),
+    ("merge_moments", "gap * count_b / count", "gap / 2", "must weigh more"),
+    ("merge_moments", "gap * count_b / count", "gap * 2 / 3", "is wrong"),
+    ("merge_moments", "count_a * count_b / count", "count_a * 2 / 3", "is wrong"),
+    ("partial_weight_gradients", "dy * normalized", "dy.mul_(normalized)", "changes its input `dy`"),
+    ("partial_weight_gradients", "dy * normalized", "(dy * normalized)[:, :2]", "is wrong"),
     ("partial_weight_gradients", "p::programs", "p : len(dy) - len(dy) % programs : programs", "last rows"),
     ("rms_norm_rows", " / 40.0", "", "not divided by the width"),
+    ("rms_norm_rows", "(mean_square + eps)", "(wp.max(mean_square, 1.0) + eps)", "is wrong"),
     ("rms_norm_rows", "40", "128", "divided by the lesson's WIDTH"),
     ("rms_norm_rows", "wp.tile_store", "if lane == 0:\n        wp.tile_store", "tile operation stands under an `if`"),
     ("rms_norm_rows", "wp.tile_store(y[row], values * scale)", BY_EACH_LANE, "sectors loaded per row: 10"),
     ("directions_backward", " - unit * wp.dot(g, unit)", "", "length is taken for a constant"),
+    ("directions_backward", "wp.length(x[i])", "wp.max(wp.length(x[i]), 1.0)", "is wrong"),
     ("directions_backward", "wp.atomic_add(dgain, 0, ", "dgain[0] = dgain[0] + (", "race"),
     ("softmax_rows", '-float("inf")', "0.0", "load as 0"),
-    ("softmax_rows", ', mask=inside, other=-float("inf")', "", "Give tl.load a mask"),
-    ("softmax_rows", "(powers), mask=inside", "(powers)", "Give tl.store a mask"),
-    ("softmax_rows", "y + row * width", "y + row * COLUMNS", "writes outside y"),
-    ("softmax_rows", "y + row * width", "y", "never written"),
-    ("softmax_rows", " - tl.max(values)", "", "overflows"),
+    ("softmax_rows", ', mask=inside, other=-float("inf")', "", "out of bounds"),
+    ("softmax_rows", "y + row * width", "y", "race"),
+    ("softmax_rows", "tl.max(values)", "tl.sum(tl.where(inside, values, 0.0)) / width", "Subtract the row's largest"),
+    ("softmax_rows", "    powers = tl.exp(values - tl.max(values))\n", LARGEST_BY_A_LOOP, "Load the whole row"),
+    ("softmax_rows", SOFTMAX_START, SOFTMAX_BY_ONE_PROGRAM + SOFTMAX_START, "A few threads do nearly all the work"),
 ]
 
 
-def skip_without_triton(name):
+@pytest.fixture
+def compilers(request, name):
     if name == "softmax_rows":
         pytest.importorskip("triton")
+        request.getfixturevalue("cuda_compiler")
 
 
 @pytest.mark.parametrize("name", sorted({name for name, *_ in SLIPS}))
-def test_the_solution_passes(tmp_path, capsys, name):
-    skip_without_triton(name)
+def test_the_solution_passes(compilers, tmp_path, capsys, name):
     assert_solved(tmp_path, capsys, name)
 
 
 @pytest.mark.parametrize("name, right, wrong, words", SLIPS)
-def test_a_slip_is_named(tmp_path, name, right, wrong, words):
-    skip_without_triton(name)
+def test_a_slip_is_named(compilers, tmp_path, name, right, wrong, words):
     assert_slip_is_named(tmp_path, name, right, wrong, words)
+
+
+def test_partial_sums_may_start_from_zeros_of_torchs_default_dtype(tmp_path, capsys):
+    right = solution("partial_weight_gradients")
+    owners = "torch.arange(len(dy), device=dy.device) % programs"
+    from_zeros = f"torch.zeros(programs, dy.shape[1], device=dy.device).index_add_(0, {owners}, products)"
+    assert PARTIAL_SUMS in right
+    run_cell(tmp_path, right.replace(PARTIAL_SUMS, from_zeros))
+    assert "partial_weight_gradients: correct" in capsys.readouterr().out
 
 
 def cell_with(words):
@@ -110,6 +142,9 @@ import torch
 from gpulab import workbook as wb
 EPS, (x, dy), (weight, bias) = 1e-5, torch.randn(2, 4, 128), torch.randn(2, 128)
 """
-    functions = [cell_with(words).source.partition("\n\n")[0] for words in ("def separate_ops", "def gradients")]
+    functions = [
+        cell_with("def separate_ops").source.partition("\n\n")[0],
+        cell_with("def gradients").source.rpartition("\n\n")[2],
+    ]
     printed = run_python("\n".join([start, *functions, cell_with("torch.compile(").source]))
     assert "torch.compile cannot run here" in printed and "C++ compiler" in printed

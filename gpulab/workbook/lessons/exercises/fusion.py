@@ -9,15 +9,15 @@ import scipy.special
 import torch
 
 from gpulab.lockstep import Counts, lockstep
-from gpulab.lockstep.model import GPUS, WARPS_TO_FILL
 from gpulab.workbook.lessons.exercises.budgets import Limit, Limits
 from gpulab.workbook.lessons.exercises.check import keep_to
 from gpulab.workbook.lessons.exercises.exercise import Draw, Inputs, Slips, require
 from gpulab.workbook.lessons.exercises.kernel_exercise import BareKernelExercise, unwritten
+from gpulab.workbook.lessons.exercises.layer_norm import TRITON_THREADS
 from gpulab.workbook.measure.check_inputs import as_array
 from gpulab.workbook.measure.traffic import bytes_by_op
 
-TILE = 16
+TILES = {16: 32, 64: 16}  # the rows of a tile, by their width
 LARGEST = 150
 MOST_PERCENT = 115  # of the fewest bytes: each of a program's warps may read the same indices
 WHOLE_TILES = "Take whole tiles: a single row is too small to share, so several warps would each load it."
@@ -25,7 +25,12 @@ WHOLE_TILES = "Take whole tiles: a single row is too small to share, so several 
 
 def width_for(count: int) -> int:
     """Each width costs a build, so there are only two."""
-    return 64 if count == LARGEST else 32
+    return 64 if count == LARGEST else 16
+
+
+def programs_for(output: torch.Tensor) -> int:
+    count, width = output.shape
+    return math.ceil(count / TILES[width])
 
 
 class TritonExercise(BareKernelExercise):
@@ -44,39 +49,33 @@ class TritonExercise(BareKernelExercise):
 
     def call(self, answer: Any, *args: Any, **inputs: Any) -> torch.Tensor:
         require(hasattr(answer, "fn"), "it must be a kernel, with @triton.jit above it.")
-        before = {name: value.clone() for name, value in inputs.items() if isinstance(value, torch.Tensor)}
         output = self.output(**inputs)
         count, width = output.shape
-        answer[(math.ceil(count / TILE),)](*inputs.values(), output, count, TILE=TILE, WIDTH=width)
-        for name, value in before.items():
-            require(torch.equal(inputs[name], value), f"it changes its input {name}.")
+        answer[(programs_for(output),)](*inputs.values(), output, count, TILE=TILES[width], WIDTH=width)
         return output
+
+    def threads_wanted(self, *args: Any, **inputs: Any) -> int:
+        return TRITON_THREADS * programs_for(self.output(**inputs))
 
     def budget(self, work: Counts, *args: Any, **inputs: Any) -> Limits:
         yield Limit("atomics", work.atomics, "Each row of the result is one program's, so store it.", at_most=0)
 
     def examine(self, answer: Any, *args: Any, **inputs: Any) -> str:
         inputs = {name: value.cpu() if isinstance(value, torch.Tensor) else value for name, value in inputs.items()}
-        with lockstep() as run:
+        with lockstep():
             moved = bytes_by_op(lambda: self.call(answer, **inputs))[answer.fn.__name__]
-        # With just enough copies of the launch to fill a GPU, the prediction tells how evenly the work is shared.
-        full = run.predict("H100", scale=GPUS["H100"].processors * WARPS_TO_FILL / (run.total.threads / 32))
-        at_work = 100 * full.seconds_at_work / full.seconds
         share = 100 * moved / self.least_bytes(**inputs)
-        limits = [
-            Limit("percent of the warps at work", at_work, "Let each program take its own tile.", at_least=40),
-            Limit("bytes moved, in percent of the fewest", share, f"{self.advice} {WHOLE_TILES}", at_most=MOST_PERCENT),
-        ]
-        keep_to(limits, self.name)
+        advice = f"{self.advice} {WHOLE_TILES}"
+        keep_to([Limit("bytes moved, in percent of the fewest", share, advice, at_most=MOST_PERCENT)], self.name)
         return f"within its budget of bytes, at {share:.0f}% of the fewest"
 
 
 class UnitDifferences(TritonExercise):
     def inputs(self, draw: Draw, size: int) -> Inputs:
         nodes = size // 2 + draw.choice(3, 4)
-        x = draw.normal(nodes, width_for(size)) * draw.choice(0.3, 7.7)
+        x = draw.normal(nodes, width_for(size)) * draw.choice(0.02, 0.3, 7.7)
         source, destination = draw.whole(0, nodes, size), draw.whole(0, nodes, size)
-        return {"x": x.float(), "source": source, "destination": destination, "eps": draw.choice(0.03, 0.7, 2.5)}
+        return {"x": x.float(), "source": source, "destination": destination, "eps": draw.number(0.02, 1.5)}
 
     def output(self, x: torch.Tensor, source: torch.Tensor, **rest: Any) -> torch.Tensor:
         return unwritten(x.new_empty(len(source), x.shape[1]))

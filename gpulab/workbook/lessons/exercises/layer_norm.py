@@ -1,5 +1,6 @@
 """The exercises of lesson 5."""
 
+import itertools
 from typing import Any
 
 import numpy as np
@@ -8,7 +9,7 @@ import scipy.special
 import torch
 
 from gpulab.lockstep import Counts, run_kernel
-from gpulab.workbook.lessons.exercises.budgets import Limit, Limits
+from gpulab.workbook.lessons.exercises.budgets import Limit, Limits, requests_for
 from gpulab.workbook.lessons.exercises.exercise import Draw, Exercise, Inputs, Slips, require
 from gpulab.workbook.lessons.exercises.kernel_exercise import BareKernelExercise, output_of, unwritten
 from gpulab.workbook.measure.check_inputs import as_array
@@ -17,8 +18,9 @@ from gpulab.workbook.measure.checks import check_close
 Moments = tuple[int, float, float]
 RMS_WIDTH = 40  # more than a warp, and a whole number of sectors
 LESSON_WIDTH = 128  # the lesson's WIDTH, which a copy of its kernel brings along
-MARGIN = 2**17  # values on each side of a Triton kernel's tensors: more than rows * width * COLUMNS
-NO_SOFTMAX = -7.0  # what a Triton kernel's output holds until it is written
+TRITON_THREADS = 128  # in a program, by default
+# The middle and the spread of each row of a softmax, in turn. The first two are mild, so that a slip shows as itself.
+ROW_RANGES = [(0, 1), (2, 3), (1000, 1), (0, 300), (-1000, 1), (-50_000, 30), (50_000, 300)]
 
 
 class BackwardBytes(Exercise):
@@ -26,7 +28,7 @@ class BackwardBytes(Exercise):
     tolerance = 0.02
 
     def inputs(self, draw: Draw, size: int) -> Inputs:
-        return {"rows": size, "width": draw.choice(128, 1000), "itemsize": draw.choice(2, 4)}
+        return {"rows": size, "width": draw.choice(128, 384, 1000), "itemsize": draw.choice(2, 4, 8)}
 
     def expected(self, rows: int, width: int, itemsize: int) -> float:
         return 3.0 * rows * width * itemsize
@@ -39,17 +41,21 @@ class BackwardBytes(Exercise):
 
 class MergeMoments(Exercise):
     def inputs(self, draw: Draw, size: int) -> Inputs:
-        pieces = {"a": as_array(draw.normal(size)) + 1e8, "b": as_array(draw.normal(2 * size)) + 1e8 + 3}
+        middle = draw.choice(-1e8, 1e8) * draw.number(1, 3)
+        first = as_array(draw.normal(size * draw.choice(1, 3, 4))) + middle
+        second = as_array(draw.normal(size * draw.choice(1, 2, 5))) + middle + draw.number(-3, 3)
+        pieces = {"a": first, "b": second}
         return {name: (len(x), float(x.mean()), float(x.var() * len(x))) for name, x in pieces.items()}
 
     def expected(self, a: Moments, b: Moments) -> Moments:
         """Any values with a piece's moments can stand in for it: its mean, with one value moved each way."""
-        pieces = [np.full(count, mean) for count, mean, _ in (a, b)]
+        origin = a[1]  # near which float64 has digits to spare
+        pieces = [np.full(count, mean - origin) for count, mean, _ in (a, b)]
         for piece, (_, _, m2) in zip(pieces, (a, b), strict=True):
             piece[0] += (m2 / 2) ** 0.5
             piece[-1] -= (m2 / 2) ** 0.5
         both = np.concatenate(pieces)
-        return len(both), float(both.mean()), float(both.var() * len(both))
+        return len(both), origin + float(both.mean()), float(both.var() * len(both))
 
     def compare(self, got: Any, expected: Moments) -> None:
         require(isinstance(got, tuple | list) and len(got) == 3, "it should return (count, mean, m2)")
@@ -57,14 +63,16 @@ class MergeMoments(Exercise):
             check_close(np.float64(mine), np.float64(theirs), tolerance)
 
     def slips(self, a: Moments, b: Moments) -> Slips:
-        count, mean, _ = self.expected(a, b)
+        count, mean, m2 = self.expected(a, b)
+        yield "The piece with more values must weigh more in the mean.", (count, (a[1] + b[1]) / 2, m2)
         yield "The gap between the two means adds to m2 too.", (count, mean, a[2] + b[2])
 
 
 class PartialWeightGradients(Exercise):
     def inputs(self, draw: Draw, size: int) -> Inputs:
-        programs = 2 if size < 10 else draw.choice(4, 7)
-        return {"dy": draw.normal(size, 2), "normalized": draw.normal(size, 2), "programs": programs}
+        width, programs = (2, draw.choice(3, 4)) if size < 10 else (draw.choice(5, 6), draw.choice(4, 7, 16))
+        dy, normalized = draw.uniform(-3, 3, 2, size, width)
+        return {"dy": dy, "normalized": normalized, "programs": programs}
 
     def expected(self, dy: np.ndarray, normalized: np.ndarray, programs: int) -> np.ndarray:
         rows = np.arange(len(dy))
@@ -83,7 +91,11 @@ class RmsNormRows(BareKernelExercise):
     sizes = (1, 2, 33)
 
     def inputs(self, draw: Draw, size: int) -> Inputs:
-        return {"x": draw.whole(-2, 6, size, RMS_WIDTH).float(), "eps": draw.choice(0.5, 2.0)}
+        spread = draw.choice(0.3, 1, 40)
+        return {"x": draw.uniform(-spread, 3 * spread, size, RMS_WIDTH), "eps": draw.number(0.05, 2)}
+
+    def threads_wanted(self, x: torch.Tensor, eps: float) -> int:
+        return 32 * len(x)
 
     def call(self, answer: Any, x: torch.Tensor, eps: float) -> torch.Tensor:
         return output_of(answer, (len(x), 32), x, eps, unwritten(x), block_dim=32)
@@ -116,8 +128,10 @@ class DirectionsBackward(BareKernelExercise):
     tolerance = 1e-4  # dx is a difference, and dgain a sum with both signs
 
     def inputs(self, draw: Draw, size: int) -> Inputs:
-        x = draw.whole(1, 5, size, 3) * (2 * draw.whole(0, 2, size, 3) - 1)
-        return {"dy": draw.normal(size, 3).float(), "x": x.float(), "gain": draw.whole(2, 5, 1).float()}
+        signs = 2 * draw.whole(0, 2, size, 3) - 1
+        x = draw.uniform(0.5, 4, size, 3) * signs * draw.choice(0.01, 0.1, 1, 100)
+        gain = draw.uniform(1.5, 4, 1) * draw.choice(-1, 0.1, 1)
+        return {"dy": draw.uniform(-2, 2, size, 3), "x": x, "gain": gain}
 
     def call(self, answer: Any, dy: torch.Tensor, x: torch.Tensor, gain: torch.Tensor) -> tuple[torch.Tensor, ...]:
         dx, dgain = unwritten(x), torch.zeros_like(gain)
@@ -143,37 +157,28 @@ class DirectionsBackward(BareKernelExercise):
         yield "Nothing is added to dgain.", (dx, 0 * dgain)
 
 
-class SoftmaxRows(Exercise):
-    """Triton checks no bounds, so the kernel's tensors lie between wide margins, where an overrun does no harm."""
-
-    sizes = (1, 2, 5)
+class SoftmaxRows(BareKernelExercise):
+    sizes = (2, 5, 37)
+    cause_of_nan = "or comes from an exponential that is too large or too small. Subtract the row's largest value"
 
     def inputs(self, draw: Draw, size: int) -> Inputs:
-        width = 3 if size < 5 else draw.choice(16, 37)
-        offsets = 1000 * (torch.arange(size, device=draw.device) % 2)
-        return {"x": (draw.normal(size, width) + offsets[:, None]).float()}
+        """Triton builds again for each length of a tile, and for a width that is a multiple of 16."""
+        width = draw.choice(131, 200, 255) if size == self.sizes[-1] else draw.choice(6, 7)
+        ranges = itertools.islice(itertools.cycle(ROW_RANGES), size)
+        return {"x": torch.stack([draw.uniform(middle - spread, middle + spread, width) for middle, spread in ranges])}
 
     def call(self, answer: Any, x: torch.Tensor) -> torch.Tensor:
         require(hasattr(answer, "fn"), "it must be a kernel, with @triton.jit above it.")
-        y = self.launch(answer, x, beside_x=0.0)
-        require(
-            torch.allclose(y, self.launch(answer, x, beside_x=5000.0), equal_nan=True),
-            "its result depends on memory outside x. Give tl.load a mask.",
-        )
-        require((y != NO_SOFTMAX).all(), "some of y is never written. Row r starts at r * width.")
-        require(y.isfinite().all(), "y holds a NaN. Subtract the row's largest value, or tl.exp overflows.")
+        rows, width = x.shape
+        y = unwritten(x)
+        answer[(rows,)](x, y, width, COLUMNS=tile_length(width))
         return y
 
-    def launch(self, kernel: Any, x: torch.Tensor, beside_x: float) -> torch.Tensor:
-        x_memory = x.new_full((2 * MARGIN + x.numel(),), beside_x)
-        y_memory = torch.full_like(x_memory, NO_SOFTMAX)
-        x_memory[MARGIN:-MARGIN] = x.flatten()
-        rows, width = x.shape
-        with np.errstate(all="ignore"):  # the interpreter computes with NumPy
-            kernel[(rows,)](x_memory[MARGIN:], y_memory[MARGIN:], width, COLUMNS=tile_length(width))
-        margins = torch.cat([y_memory[:MARGIN], y_memory[-MARGIN:]])
-        require((margins == NO_SOFTMAX).all(), "it writes outside y. Give tl.store a mask, and check the row's start.")
-        return y_memory[MARGIN:-MARGIN].view_as(x)
+    def threads_wanted(self, x: torch.Tensor) -> int:
+        return TRITON_THREADS * len(x)
+
+    def budget(self, work: Counts, x: torch.Tensor) -> Limits:
+        yield requests_for(x.numel(), work, 2, "Load the whole row as one tile, and keep it in a variable.")
 
     def expected(self, x: np.ndarray) -> np.ndarray:
         return scipy.special.softmax(x, axis=1)

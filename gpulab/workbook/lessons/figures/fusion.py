@@ -1,19 +1,22 @@
 """The figures and tables of lesson 11."""
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import matplotlib.pyplot as plt
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.patches import FancyBboxPatch, Rectangle
 
+from gpulab.lockstep.model import GPUS, product_rate
 from gpulab.lockstep.occupancy import MOST_SHARED_BYTES
-from gpulab.lockstep.prediction import Prediction
+from gpulab.lockstep.run import Run
 from gpulab.lockstep.tables import Table
 from gpulab.workbook.drawing.colors import COLORS
-from gpulab.workbook.drawing.plots import draw_arrow, literal, log_axes, show
+from gpulab.workbook.drawing.plots import WHISKERS, draw_arrow, literal, log_axes, show
+from gpulab.workbook.lessons.ladder import CARDS, ONLY_BYTES, Dot, draw_dots
 from gpulab.workbook.measure.report import format_seconds
+from gpulab.workbook.measure.timing import Timings
 
 if TYPE_CHECKING:  # it imports Triton
     from gpulab.workbook.lessons.triton_builds import Needs
@@ -22,36 +25,47 @@ BLUE, ORANGE, GREEN, PINK, SKY, RED, _, GRAY = COLORS
 KB = 1024
 # The most shared memory that one block can have, by NVIDIA's CUDA C++ Programming Guide.
 SHARED_BYTES = {"L4": 99 * KB, "RTX A6000": 99 * KB, "A100": 163 * KB, "H100": MOST_SHARED_BYTES}
-METHOD = (
-    "Rows are counted on a small mesh, in float16. Times are predicted for an H100 at 1.2M edges: "
-    "torch's ops from their bytes, and the kernels by run.predict. Nothing here is measured."
-)
+COUNTED = "Rows are counted on a small mesh in float16, and those of torch.compile by itself, as it fuses for a CPU."
+PREDICTED = "Times are predicted for 1.2M edges: torch's ops from their bytes, and our kernels by run.predict."
 STEPS = ["multiply", "gather\nand add", "ReLU", "multiply", "ReLU", "multiply", "norm", "add e"]
 
 
 class Rung(NamedTuple):
-    """The first three are in rows for each edge."""
+    """The first three are in rows for each edge. `scale` leads from the counted mesh to the predicted one."""
 
     forward: float
     backward: float
     kept: float
-    torch_seconds: float
-    kernels: Prediction
+    torch_bytes: int
+    scale: float
+    run: Run | None = None
+    kernel_flops: int = 0  # of the products. The run's own count is of an H100's build, which does some of them twice.
 
-    @property
-    def seconds(self) -> float:
-        return self.torch_seconds + self.kernels.seconds
+    def torch_seconds(self, card: str) -> float:
+        return self.scale * self.torch_bytes / GPUS[card].bandwidth
+
+    def predict(self, card: str) -> Dot:
+        """The time of the whole rung, and the limit of our kernels in it."""
+        if self.run is None or not self.run.work:
+            return Dot(self.torch_seconds(card), ONLY_BYTES)
+        prediction = self.run.predict(card, scale=self.scale)
+        limits = {prediction.limit: prediction.seconds}
+        if card == "T4":  # for which Triton builds a product from plain multiplications and additions
+            limits["products, without tensor cores"] = self.scale * self.kernel_flops / product_rate(GPUS[card], "f32")
+        limit = max(limits, key=limits.__getitem__)
+        return Dot(self.torch_seconds(card) + limits[limit], limit)
 
 
 def rung_table(rungs: Mapping[str, Rung]) -> Table:
-    """The newest rung, under the one before it."""
     rows = []
-    for name, rung in list(rungs.items())[-2:]:
+    for name, rung in rungs.items():
         counts = [f"{value:.1f}" for value in (rung.forward, rung.backward, rung.kept)]
-        limit = rung.kernels.limit if rung.kernels.launches else ""
-        rows.append([name, *counts, format_seconds(rung.seconds), limit])
-    header = ["rung", "rows moved forward", "and backward", "rows kept", "predicted time", "its kernels' limit"]
-    return Table(header, rows, f"For each edge. {METHOD}")
+        seconds, limit, _ = rung.predict("H100")
+        times = map(format_seconds, (seconds, rung.torch_seconds("H100")))
+        rows.append([name, *counts, *times, "" if limit == ONLY_BYTES else limit])
+    header = ["rung", "rows moved forward", "and backward", "rows kept"]
+    header += ["predicted, H100", "of which torch's ops", "our kernels' limit"]
+    return Table(header, rows, f"For each edge. {COUNTED} {PREDICTED}")
 
 
 def draw_stack(axes: Axes, parts: Mapping[str, tuple[Sequence[float], str]], number_format: str) -> None:
@@ -62,29 +76,40 @@ def draw_stack(axes: Axes, parts: Mapping[str, tuple[Sequence[float], str]], num
     axes.bar_label(bars, [number_format.format(total) for total in left], padding=3)
     axes.set_xlim(0, 1.18 * left.max())
     axes.grid(False, axis="y")
-    if len(parts) > 1:
-        axes.legend(loc="upper center", bbox_to_anchor=(0.5, -0.2), ncols=1 if len(parts) > 2 else 2, fontsize=9)
 
 
 def show_rungs(rungs: Mapping[str, Rung]) -> None:
-    moved, kept, predicted = plt.subplots(1, 3, figsize=(11, 4.6), sharey=True, width_ratios=[3, 1.6, 3])[1]
+    moved, kept = plt.subplots(1, 2, figsize=(10, 4), sharey=True, width_ratios=[2, 1])[1]
     each = list(rungs.values())
     passes = {"forward": ([rung.forward for rung in each], BLUE), "backward": ([rung.backward for rung in each], SKY)}
     draw_stack(moved, passes, "{:.0f}")
     draw_stack(kept, {"kept": ([rung.kept for rung in each], PINK)}, "{:.1f}")
-    in_memory = np.array([1e3 * rung.kernels.by_resource.get("main memory", 0) for rung in each])
-    times: dict[str, Any] = {
-        "torch's ops": ([1e3 * rung.torch_seconds for rung in each], GRAY),
-        "kernels, if main memory were the limit": (in_memory, GREEN),
-        "what another limit adds": ([1e3 * rung.kernels.seconds for rung in each] - in_memory, ORANGE),
-    }
-    draw_stack(predicted, times, "{:.1f}")
+    moved.legend(loc="lower right")
     moved.set_yticks(range(len(rungs)), map(literal, rungs))
     moved.invert_yaxis()
     moved.set(title="Counted: moved", xlabel="rows for each edge")
     kept.set(title="Counted: kept", xlabel="rows for each edge")
-    predicted.set(title="Predicted time", xlabel="milliseconds")
-    show(f"Both passes of one edge update. Shorter is better. {METHOD}")
+    show(f"Both passes of one edge update. Shorter is better. {COUNTED} A count is not a time.")
+
+
+def show_ranking(rungs: Mapping[str, Rung], timings: Timings | None, refuses_a_t4: str) -> None:
+    """As `show_ladder` does, for rungs that are part torch and part kernel, and that only a GPU can time."""
+    names, panels = list(rungs), {}
+    caption = f"Both passes of one edge update, in float16. Further left is better. {PREDICTED}"
+    if timings is not None:
+        ran = [m for m in timings.measurements if m.status == "ok"]
+        panels["Measured here"] = {m.name: Dot(m.median, spread=m.quartiles) for m in ran}
+        caption += f" Measured on {timings.hardware}. {WHISKERS}"
+    for card in CARDS:
+        able = [name for name in names if (card, name) != ("T4", refuses_a_t4)]
+        panels[f"Predicted for the {card}, and our kernels' limit"] = {name: rungs[name].predict(card) for name in able}
+
+    figure = plt.subplots(1, len(panels), figsize=(2 + 4.2 * len(panels), 1.8 + 0.46 * len(names)), sharey=True)[0]
+    for axes, (title, dots) in zip(figure.axes, panels.items(), strict=True):
+        draw_dots(axes, names, dots, "cannot run")
+        axes.set(title=title, ylim=(len(names) - 0.4, -0.6))
+        axes.set_yticks(range(len(names)), map(literal, names))
+    show(caption)
 
 
 def draw_box(axes: Axes, left: float, width: float, bottom: float, height: float, color: str, text: str = "") -> None:

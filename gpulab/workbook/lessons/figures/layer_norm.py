@@ -25,18 +25,6 @@ def show_cancellation(offsets: Sequence[float], errors: Mapping[str, Sequence[fl
     show(f"{measured} Errors against scipy in float64. A point at {LARGEST_ERROR} is a larger error, or a NaN.")
 
 
-def show_sectors(per_row: Mapping[str, float], least: float) -> None:
-    axes = plt.subplots(figsize=(8, 2.6))[1]
-    names = list(per_row)
-    bars = axes.barh(list(map(literal, names)), list(per_row.values()), color=[color_of(name, names) for name in names])
-    axes.bar_label(bars, fmt="%.0f", padding=4)
-    axes.axvline(least, color="black", linestyle="--", label=f"the least: read x and write y, {least:.0f} sectors")
-    axes.set(xlabel="32-byte sectors loaded and stored for each row")
-    axes.invert_yaxis()
-    axes.legend(loc="lower right")
-    show("The forward pass in float32, counted: the kernels in lockstep, and torch's ops from their bytes.")
-
-
 def draw_row(axes: Axes, left: float, top: float, color: str, cell_width: float, alpha: float = 0.6) -> None:
     """A row of 128 values, with a box for each lane's share."""
     for lane in range(LANES):
