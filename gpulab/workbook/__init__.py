@@ -20,10 +20,12 @@ from gpulab.workbook.measure.report import note
 from gpulab.workbook.measure.results import load_results, recorded
 from gpulab.workbook.measure.timing import compare, copy_bandwidth, sweep
 from gpulab.workbook.measure.traffic import bytes_moved
+from gpulab.workbook.one_change import before_and_after
 from gpulab.workbook.session import start
 
 __all__ = [
     "Table",
+    "before_and_after",
     "breakdown",
     "bytes_moved",
     "check_ball_pairs",

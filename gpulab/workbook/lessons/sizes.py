@@ -38,8 +38,7 @@ class Sizes(NamedTuple):
     fig_10_nodes: tuple[int, ...] = (3000,)  # each size is compiled anew
     fig_10_blocks: int = 3
     # Lesson 7
-    scan_points: int = 4096
-    molecules: int = 256
+    scan_points: int = 3000
     # Lesson 8
     cut_nodes: int = 50_000
     # Lesson 9
@@ -75,8 +74,7 @@ def sizes_within(free_bytes: float) -> Sizes:
         profiled_nodes=fitting(200_000, 120_000),
         fig_10_nodes=(fig_10_nodes // 4, fig_10_nodes // 2, fig_10_nodes),
         fig_10_blocks=fitting(15, 25e6),
-        scan_points=fitting(32_768, 16, power=2),
-        molecules=fitting(2048, 6000, power=2),
+        scan_points=fitting(30_000, 40, power=2),
         cut_nodes=fitting(1_000_000, 25_000, least=5000),
         probes_per_side=fitting(500, 50_000, power=2, least=50),
     )

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch.profiler import ProfilerActivity, profile, record_function
+from torch.utils.data import DataLoader
 
 from gpulab.layers.torch_internals import profiler_range
 from gpulab.lockstep.patching import muted_stderr, replaced
@@ -22,8 +23,9 @@ WAITS, COPIES, PYTHON, REST = "host waits", "copies", "Python and other librarie
 WAITING = r"cu(da)?(Stream|Device|Event|Ctx)Synchronize|aten::(item|_local_scalar_dense)$"
 COPYING = r"aten::(copy_|to|_to_copy|clone|contiguous|reshape|flatten)$"
 # Ops whose answer the host must read. On a GPU, each call drains the queue.
-READS_BACK = ("aten::_local_scalar_dense", "aten::nonzero", "aten::equal", "aten::_unique2", "aten::masked_select")
-ASSERTION = "aten::_assert_async"  # it reads its value only on a CPU
+READS_BACK = r"aten::(_local_scalar_dense|nonzero|equal|masked_select|bincount|_unique2|unique_dim|unique_consecutive)$"
+# What these read is on the host already: an assertion's value on a CPU, a loader's seed, and Adam's count of steps.
+READS_THE_HOST = r"aten::_assert_async|enumerate\(DataLoader\)|Optimizer\.step#(?!LBFGS)"
 
 
 @dataclass(repr=False)
@@ -89,6 +91,19 @@ def labelled_warp_launches() -> Iterator[None]:
         yield
 
 
+@contextlib.contextmanager
+def labelled_loader_starts() -> Iterator[None]:
+    """torch names the fetching of a batch, but not `iter(loader)`, which draws a seed and starts the workers."""
+    start = DataLoader.__iter__
+
+    def labelled(loader: DataLoader[Any]) -> Any:
+        with profiler_range("enumerate(DataLoader)#start"):
+            return start(loader)
+
+    with replaced(DataLoader, "__iter__", labelled):
+        yield
+
+
 def names_around(event: Any) -> list[str]:
     """The op's own name, and then those of the ops and ranges that it ran in."""
     names = []
@@ -106,6 +121,14 @@ def is_asked_for(names: list[str], groups: Mapping[str, str] | None) -> bool:
     """Waits and copies stand apart, unless a group names those very ops."""
     own = [name for name in names if re.match(f"{WAITING}|{COPYING}|cudaMemcpy", name)]
     return first_match(own, groups or {}) is not None
+
+
+def is_read_back(names: list[str]) -> bool:
+    """An op that reads several values inside itself counts once."""
+    own, *around = names
+    if not re.match(READS_BACK, own):
+        return False
+    return not any(re.match(f"{READS_BACK}|{READS_THE_HOST}", name) for name in around)
 
 
 def group_of(names: list[str], groups: Mapping[str, str] | None, phases: bool) -> str:
@@ -168,7 +191,7 @@ def profile_once(
     with muted_stderr(), warnings.catch_warnings(action="ignore"):
         profiler.start()
     try:
-        with labelled_warp_launches(), record_function(PYTHON):
+        with labelled_warp_launches(), labelled_loader_starts(), record_function(PYTHON):
             function()
             synchronize(device)
     finally:
@@ -195,5 +218,5 @@ def profile_once(
     def ranked(seconds: Mapping[str, float]) -> dict[str, float]:
         return {name: value for name, value in sorted(seconds.items(), key=lambda item: -item[1]) if value > 1e-9}
 
-    reads_back = sum(event.name in READS_BACK and ASSERTION not in names_around(event) for event in events)
+    reads_back = sum(is_read_back(names_around(event)) for event in events)
     return Breakdown(ranked(host), ranked(gpu), reads_back, hardware(device), tuple(groups or ()))

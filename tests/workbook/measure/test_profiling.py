@@ -45,6 +45,11 @@ def test_a_warp_launch_has_the_scope_of_an_op_which_a_gpu_kernel_needs_for_its_n
         assert "warp::find_nearest" in breakdown(lambda: ball_query(points, points, 0.1, 4), device).device
 
 
+@pytest.mark.parametrize("op", [torch.bincount, torch.unique, torch.unique_consecutive, lambda x: x.unique(dim=0)])
+def test_an_op_whose_size_depends_on_the_values_is_one_wait(op):
+    assert breakdown(lambda: op(torch.tensor([1, 1, 3]))).reads_back == 1
+
+
 def test_groups_and_phases(device):
     layer, x = torch.nn.Linear(8, 8, device=device), rand(4, 8, device=device)
     result = breakdown(lambda: layer(x).sin().sum().backward(), device, groups={"products": "mm$"}, phases=True)
