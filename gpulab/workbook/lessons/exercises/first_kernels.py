@@ -8,16 +8,18 @@ from scipy import ndimage
 from scipy.spatial.distance import cdist
 
 from gpulab.lockstep import Counts
-from gpulab.workbook.lessons.exercises.budgets import Limit, Limits
+from gpulab.workbook.lessons.exercises.budgets import Limit, Limits, requests_for
 from gpulab.workbook.lessons.exercises.exercise import Draw, Inputs, Slips, require
 from gpulab.workbook.lessons.exercises.kernel_exercise import BareKernelExercise, KernelExercise, output_of, unwritten
 from gpulab.workbook.measure.check_inputs import as_array
 
 
 class LennardJones(BareKernelExercise):
+    tolerance = 1e-4  # the two terms nearly cancel where the distance is near sigma
+
     def inputs(self, draw: Draw, size: int) -> Inputs:
-        sigma = draw.choice(2.0, 3.0)
-        return {"distances": sigma * draw.whole(9, 20, size).float() / 8, "sigma": sigma}
+        sigma = draw.number(0.2, 3.5)
+        return {"distances": draw.uniform(0.8 * sigma, 4 * sigma, size), "sigma": sigma}
 
     def expected(self, distances: np.ndarray, sigma: float) -> np.ndarray:
         return 4 * ((sigma / distances) ** 12 - (sigma / distances) ** 6)
@@ -32,7 +34,7 @@ class LennardJones(BareKernelExercise):
 
 class SmoothSignal(BareKernelExercise):
     def inputs(self, draw: Draw, size: int) -> Inputs:
-        return {"signal": draw.whole(1, 10, size).float()}
+        return {"signal": draw.uniform(-9, 9, size)}
 
     def expected(self, signal: np.ndarray) -> np.ndarray:
         return ndimage.uniform_filter1d(signal, 3, mode="nearest")
@@ -50,7 +52,10 @@ class PlateStep(BareKernelExercise):
 
     def inputs(self, draw: Draw, size: int) -> Inputs:
         rows, columns = draw.choice((size, size + 1), (size + 1, size))  # a square would hide swapped axes
-        return {"before": draw.whole(1, 10, rows, columns).float()}
+        return {"before": draw.uniform(-9, 9, rows, columns)}
+
+    def threads_wanted(self, before: torch.Tensor) -> int:
+        return before.numel()
 
     def expected(self, before: np.ndarray) -> np.ndarray:
         return self.filtered_inside(before, self.cross / 4)
@@ -74,10 +79,11 @@ class PlateStep(BareKernelExercise):
 
 
 class StarAccelerations(BareKernelExercise):
-    sizes = (1, 2, 3, 5, 33, 70)
+    sizes = (1, 2, 3, 5, 33, 160)
 
     def inputs(self, draw: Draw, size: int) -> Inputs:
-        return {"positions": draw.distinct_points(6, size).float(), "masses": draw.whole(1, 10, size).float()}
+        positions = draw.distinct_points(6, size) - 3 + draw.uniform(-0.3, 0.3, size, 3)
+        return {"positions": draw.choice(0.01, 1, 100) * positions, "masses": draw.uniform(0.1, 9, size)}
 
     def call(self, answer: Any, positions: torch.Tensor, masses: torch.Tensor) -> torch.Tensor:
         return output_of(answer, len(positions), positions, masses, unwritten(positions))
@@ -107,7 +113,7 @@ class StarAccelerations(BareKernelExercise):
 
 class ChainForces(BareKernelExercise):
     def inputs(self, draw: Draw, size: int) -> Inputs:
-        return {"tensions": draw.whole(1, 10, size).float()}
+        return {"tensions": draw.uniform(-9, 9, size)}
 
     def call(self, answer: Any, tensions: torch.Tensor) -> torch.Tensor:
         beads = len(tensions) + 1
@@ -125,35 +131,39 @@ class ChainForces(BareKernelExercise):
 
 
 class DepositCharge(BareKernelExercise):
-    nodes = 5
-
     def inputs(self, draw: Draw, size: int) -> Inputs:
-        positions = draw.whole(0, 4 * (self.nodes - 1), size).float() / 4
-        return {"positions": positions, "charges": draw.whole(1, 9, size).float()}
+        nodes = int(draw.whole(3, 8)) + size // 8
+        return {"positions": draw.uniform(0, nodes - 1.01, size), "charges": draw.uniform(-9, 9, size), "nodes": nodes}
 
-    def call(self, answer: Any, positions: torch.Tensor, charges: torch.Tensor) -> torch.Tensor:
-        return output_of(answer, len(positions), positions, charges, positions.new_zeros(self.nodes))
+    def call(self, answer: Any, positions: torch.Tensor, charges: torch.Tensor, nodes: int) -> torch.Tensor:
+        return output_of(answer, len(positions), positions, charges, positions.new_zeros(nodes))
 
-    def expected(self, positions: np.ndarray, charges: np.ndarray) -> np.ndarray:
-        distances = np.abs(np.arange(self.nodes)[:, None] - positions)
+    def expected(self, positions: np.ndarray, charges: np.ndarray, nodes: int) -> np.ndarray:
+        distances = np.abs(np.arange(nodes)[:, None] - positions)
         return np.maximum(1 - distances, 0) @ charges
 
-    def slips(self, positions: np.ndarray, charges: np.ndarray) -> Slips:
+    def slips(self, positions: np.ndarray, charges: np.ndarray, nodes: int) -> Slips:
         left = np.floor(positions)
         mirrored = left + 1 - (positions - left)
-        yield "The two shares are swapped: the nearer node gets the larger one.", self.expected(mirrored, charges)
-        yield "The whole charge goes to the node on the left.", self.expected(left, charges)
-        yield "The shares are not multiplied by the charge.", self.expected(positions, np.ones_like(charges))
+        yield "The shares are swapped: the nearer node gets the larger one.", self.expected(mirrored, charges, nodes)
+        yield "The whole charge goes to the node on the left.", self.expected(left, charges, nodes)
+        yield "The shares are not multiplied by the charge.", self.expected(positions, np.ones_like(charges), nodes)
+
+    def budget(self, work: Counts, positions: torch.Tensor, **others: Any) -> Limits:
+        advice = "Only two nodes get a share. Work out which from the position, with no loop over the grid."
+        yield Limit("atomics for each particle", work.atomics / len(positions), advice, at_most=2)
 
 
 class ListEscaping(KernelExercise):
+    sizes = (1, 2, 3, 5, 33, 1100)
     dtypes = (torch.int32,)
 
     def inputs(self, draw: Draw, size: int) -> Inputs:
-        velocities = draw.whole(-3, 4, size, 3).float()
+        limit = int(draw.whole(2, 20)) / 4  # float32 holds it and its square exactly
+        velocities = draw.uniform(-limit, limit, size, 3)
         if size > 3:
-            velocities[2] = velocities.new_tensor([2, -2, 1])  # exactly at the limit
-        return {"velocities": velocities, "limit": 3.0}
+            velocities[2] = velocities.new_tensor([0, -limit, 0])  # exactly at the limit
+        return {"velocities": velocities, "limit": limit}
 
     def expected(self, velocities: np.ndarray, limit: float) -> tuple[np.ndarray, np.ndarray]:
         escaping = np.flatnonzero(np.linalg.norm(velocities, axis=1) > limit)
@@ -175,14 +185,19 @@ class ListEscaping(KernelExercise):
         yield "A molecule exactly at the limit stays: use >.", self.expected(velocities, limit - 1e-6)
         yield "A squared speed is compared with the limit itself.", self.expected(velocities, limit**0.5)
 
+    def budget(self, work: Counts, velocities: torch.Tensor, limit: float) -> Limits:
+        advice = "No thread should look at the other molecules. Take the place from an atomic."
+        yield requests_for(len(velocities), work, 12, advice)
+
 
 class PhotonSources(KernelExercise):
+    sizes = (1, 2, 3, 5, 33, 1100)
     dtypes = (torch.int32,)
     torch_ops = ("cumsum", "sub", "cat")
 
     def inputs(self, draw: Draw, size: int) -> Inputs:
-        counts = draw.whole(0, 4, size).int()
-        counts[0] += 1  # an empty list would make a poor example of a failure
+        counts = draw.whole(0, 40 if size == 33 else 4, size).int()
+        counts[draw.whole(0, size)] += 1  # an empty list would make a poor example of a failure
         return {"counts": counts, "total": int(counts.sum())}
 
     def expected(self, counts: np.ndarray, total: int) -> np.ndarray:
@@ -196,13 +211,15 @@ class PhotonSources(KernelExercise):
     def budget(self, work: Counts, counts: torch.Tensor, total: int) -> Limits:
         advice = "A GPU hands out an atomic's places in no set order. Take them from the scan."
         yield Limit("atomics", work.atomics, advice, at_most=0)
+        advice = "No thread should walk through the counts before its own. Scan them once, with `cumsum`."
+        yield requests_for(total, work, 40, advice)  # enough for a binary search by each photon
 
 
 class ScanStep(BareKernelExercise):
     sizes = (2, 3, 5, 33, 300)
 
     def inputs(self, draw: Draw, size: int) -> Inputs:
-        return {"values": draw.whole(1, 10, size).int(), "distance": 2 ** int(draw.whole(0, (size - 1).bit_length()))}
+        return {"values": draw.whole(-9, 10, size).int(), "distance": 2 ** int(draw.whole(0, (size - 1).bit_length()))}
 
     def expected(self, values: np.ndarray, distance: int) -> np.ndarray:
         return values + np.pad(values[:-distance], (distance, 0))
