@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from gpulab.workbook.lessons.figures import thirty_two_threads as figures
-from tests.lessons.answers import assert_slip_is_named, assert_solved, run_cell
+from tests.lessons.answers import assert_slip_is_named, assert_solved, run_cell, solution
 
 pytestmark = pytest.mark.usefixtures("cuda_compiler")
 
@@ -18,6 +18,12 @@ SLIPS = [  # the exercise, a part of its solution, a slip in its place, and word
     ),
     ("rescale_rows", "float(wp.inf)", "float(0.0)", "starts from 0"),
     ("oscillate", "    v[i] = velocity\n", "", "not written back to v"),
+    ("drift", "x.shape[0], threads", "x.shape[0], 64", "The smallest input that fails"),
+    ("dipole", "blocks * wp.block_dim()", "256", "is wrong"),
+    ("relax_red", "rows, columns = u.shape", "rows, columns = u.shape\n    u = u.clone()", "in place"),
+    ("rescale_rows", "float(wp.inf)", "float(999.0)", "from an infinity"),
+    ("tally_hits", "int(energies[i] / bin_width)", "min(int(energies[i] / bin_width), counts.shape[1] - 1)", "dropped"),
+    ("pulse_heights", "float(times[i] - arrival)", "(float(times[i]) - float(arrival))", "cast before"),
 ]
 OVER_BUDGET = [  # the same for kernels that give the right values
     (
@@ -25,7 +31,7 @@ OVER_BUDGET = [  # the same for kernels that give the right values
         "for i in range(wp.tid(), x.shape[0], threads):",
         "each = (x.shape[0] + threads - 1) // threads\n"
         "    for i in range(wp.tid() * each, wp.min((wp.tid() + 1) * each, x.shape[0])):",
-        "sectors per load request: 32. The budget is at most 4",
+        "Counted sectors per load request",
     ),
     (
         "drift",
@@ -37,7 +43,20 @@ OVER_BUDGET = [  # the same for kernels that give the right values
         "dipole",
         "if thread == 0:\n        wp.atomic_add(total, 0, block_sum)",
         "wp.atomic_add(total, 0, my_sum)",
-        "atomics: 256. The budget is at most 4",
+        "Counted atomics",
+    ),
+    (
+        "dipole",
+        "range(first, x.shape[0], blocks * wp.block_dim())",
+        "range(thread, wp.where(block == 0, x.shape[0], 0), 64)",
+        "Counted warps at work",
+    ),
+    ("tally_hits", "(i // 32) %", "b %", "Counted atomics on the busiest address"),
+    (
+        "pulse_heights",
+        "float(times[i] - arrival) / width",
+        "float((times[i] - arrival) / wp.float64(width))",
+        "Only the",
     ),
     ("rescale_rows", "range(lane, width, 32):\n        value", "range(width):\n        value", "No lane should walk"),
     (
@@ -49,7 +68,7 @@ OVER_BUDGET = [  # the same for kernels that give the right values
 ]
 
 
-@pytest.mark.parametrize("name", [name for name, *_ in SLIPS])
+@pytest.mark.parametrize("name", sorted({name for name, *_ in SLIPS}))
 def test_the_solution_passes(tmp_path, capsys, name):
     assert_solved(tmp_path, capsys, name)
 
@@ -75,8 +94,23 @@ def relax_red(u):
 
 check_exercise(relax_red)
 """
-    with pytest.raises(AssertionError, match="(?s)right values.*active lanes.*for each red cell only"):
+    with pytest.raises(AssertionError, match="(?s)right values.*active lanes.*should have a red cell"):
         run_cell(tmp_path, cell)
+
+
+def test_an_if_for_the_wrap_passes(tmp_path, capsys):
+    with_ifs = """if column == 0:
+        left = u[row, u.shape[1] - 1]
+    else:
+        left = u[row, column - 1]
+    if column == u.shape[1] - 1:
+        right = u[row, 0]
+    else:
+        right = u[row, column + 1]
+    """
+    cell = solution("relax_red")
+    run_cell(tmp_path, cell[: cell.index("left =")] + with_ifs + cell[cell.index("u[row, column] =") :])
+    assert "relax_red: correct" in capsys.readouterr().out
 
 
 def test_blocks_are_dealt_out_up_to_a_processors_limit():

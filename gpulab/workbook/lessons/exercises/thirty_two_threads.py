@@ -8,32 +8,35 @@ import torch
 
 from gpulab.lockstep import Counts, run_kernel
 from gpulab.workbook.lessons.exercises.budgets import Limit, Limits, coalesced_loads, requests_for
-from gpulab.workbook.lessons.exercises.exercise import Draw, Inputs, Slips
+from gpulab.workbook.lessons.exercises.exercise import Draw, Inputs, Slips, require
 from gpulab.workbook.lessons.exercises.kernel_exercise import BareKernelExercise, KernelExercise, output_of, unwritten
 
 
 class Drift(BareKernelExercise):
-    sizes = (1, 3, 65, 201, 1024)
-    threads = 64
+    sizes = (1, 3, 97, 201, 2048)
 
     def inputs(self, draw: Draw, size: int) -> Inputs:
-        return {"x": draw.normal(size).float(), "v": draw.whole(1, 9, size).float(), "dt": draw.choice(0.25, 0.5)}
+        x, v = draw.uniform(-9, 9, 2, size)
+        return {"x": x, "v": v, "dt": draw.number(0.1, 2), "threads": 32 * (draw.choice(1, 2, 3) + size // 256)}
 
-    def call(self, answer: Any, x: torch.Tensor, v: torch.Tensor, dt: float) -> torch.Tensor:
-        return output_of(answer, self.threads, x, v, dt, self.threads, unwritten(x))
+    def call(self, answer: Any, x: torch.Tensor, v: torch.Tensor, dt: float, threads: int) -> torch.Tensor:
+        return output_of(answer, threads, x, v, dt, threads, unwritten(x))
 
-    def expected(self, x: np.ndarray, v: np.ndarray, dt: float) -> np.ndarray:
+    def threads_wanted(self, threads: int, **others: Any) -> int:
+        return threads
+
+    def expected(self, x: np.ndarray, v: np.ndarray, dt: float, threads: int) -> np.ndarray:
         return x + dt * v
 
-    def judge(self, got: Any, x: np.ndarray, v: np.ndarray, dt: float) -> None:
-        if len(x) > self.threads and got[self.threads :].isnan().all():
+    def judge(self, got: Any, x: np.ndarray, v: np.ndarray, dt: float, threads: int) -> None:
+        if len(x) > threads and got[threads:].isnan().all():
             raise AssertionError(
-                f"nothing past the first {self.threads} values is written. Each thread needs a loop, in steps of "
+                f"nothing past the first {threads} values is written. Each thread needs a loop, in steps of "
                 "`threads`. `wp.block_dim()` is the size of a block, which is not the same here"
             )
-        super().judge(got, x=x, v=v, dt=dt)
+        super().judge(got, x=x, v=v, dt=dt, threads=threads)
 
-    def slips(self, x: np.ndarray, v: np.ndarray, dt: float) -> Slips:
+    def slips(self, x: np.ndarray, v: np.ndarray, **others: Any) -> Slips:
         yield "The velocity is not multiplied by dt.", x + v
 
     def budget(self, work: Counts, x: torch.Tensor, **others: Any) -> Limits:
@@ -46,10 +49,20 @@ class Drift(BareKernelExercise):
 
 
 class RelaxRed(KernelExercise):
-    sizes = (1, 2, 3, 17, 32)
+    sizes = (1, 2, 3, 17, 256)  # red cells in a row. Long rows keep an `if` at their ends within the budget.
+    changes = ("u",)
 
     def inputs(self, draw: Draw, size: int) -> Inputs:
-        return {"u": 4 * draw.whole(0, 9, 2 * size + 2, 2 * size).float()}
+        rows = 2 * size + 2 if size < 32 else draw.choice(10, 12)
+        return {"u": draw.uniform(-9, 9, rows, 2 * size)}
+
+    def call(self, answer: Any, u: torch.Tensor) -> Any:
+        result = answer(u)
+        require(result is None or result is u, "it should change `u` in place, and return it")
+        return result
+
+    def threads_wanted(self, u: torch.Tensor) -> int:
+        return u.numel() // 2
 
     def relaxed(self, u: np.ndarray, chosen: np.ndarray) -> np.ndarray:
         cross = np.array([[0, 1, 0], [1, 0, 1], [0, 1, 0]]) / 4
@@ -66,40 +79,44 @@ class RelaxRed(KernelExercise):
         yield "It updates the even columns. In an odd row the red cells are odd.", self.relaxed(u, columns % 2 == 0)
 
     def budget(self, work: Counts, u: torch.Tensor) -> Limits:
-        advice = "Launch a thread for each red cell only, and work out its column from its row."
-        yield Limit("active lanes, in percent", 100 * work.active_lanes, f"Lanes sit idle. {advice}", at_least=95)
+        advice = "Every thread should have a red cell, and the lanes of a warp should take the same path."
+        yield Limit("active lanes, in percent", 100 * work.active_lanes, f"Lanes sit idle. {advice}", at_least=85)
         requests = work.load_requests / (u.numel() / 2 / 32)
-        yield Limit("load requests for every 32 red cells", requests, f"Four loads are enough. {advice}", at_most=4)
+        yield Limit("load requests for every 32 red cells", requests, f"Four loads are enough. {advice}", at_most=5)
 
 
 class Dipole(BareKernelExercise):
-    sizes = (1, 3, 65, 300, 2048)
-    blocks, block_dim = 4, 64
+    sizes = (1, 3, 65, 400, 8192)
+    block_dim = 64
 
     def inputs(self, draw: Draw, size: int) -> Inputs:
-        # Sums of small whole numbers are exact in any order.
-        return {"charges": draw.choice(-1, 1) * draw.whole(1, 4, size).float(), "x": draw.whole(1, 9, size).float()}
+        # Sums of small multiples of a sixteenth are exact in any order.
+        charges, x = draw.whole(-8, 9, size) / 4, draw.whole(-20, 21, size) / 4
+        return {"charges": charges, "x": x, "blocks": draw.choice(2, 3, 5) + size // 1024}
 
-    def call(self, answer: Any, charges: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
-        threads = self.blocks, self.block_dim
-        return output_of(answer, threads, charges, x, self.blocks, x.new_zeros(1), block_dim=self.block_dim)[0]
+    def call(self, answer: Any, charges: torch.Tensor, x: torch.Tensor, blocks: int) -> torch.Tensor:
+        return output_of(answer, (blocks, self.block_dim), charges, x, blocks, x.new_zeros(1), block_dim=self.block_dim)
 
-    def expected(self, charges: np.ndarray, x: np.ndarray) -> float:
-        return charges @ x
+    def threads_wanted(self, blocks: int, **others: Any) -> int:
+        return blocks * self.block_dim
 
-    def slips(self, charges: np.ndarray, x: np.ndarray) -> Slips:
-        threads, terms = self.blocks * self.block_dim, charges * x
-        yield "Every thread adds its block's sum. Let only thread 0 do that.", self.block_dim * terms.sum()
-        yield "Every block adds up all the particles. Start each at its own place.", self.blocks * terms.sum()
-        yield f"Only the first {threads} particles are counted. Each thread needs a loop.", terms[:threads].sum()
+    def expected(self, charges: np.ndarray, x: np.ndarray, blocks: int) -> np.ndarray:
+        return np.array([charges @ x])
 
-    def budget(self, work: Counts, x: torch.Tensor, **others: Any) -> Limits:
+    def slips(self, charges: np.ndarray, x: np.ndarray, blocks: int) -> Slips:
+        threads, total = blocks * self.block_dim, self.expected(charges, x, blocks)
+        yield "Every thread adds its block's sum. Let only thread 0 do that.", self.block_dim * total
+        yield "Every block adds up all the particles. Start each at its own place.", blocks * total
+        first_turn = self.expected(charges[:threads], x[:threads], blocks)
+        yield f"Only the first {threads} particles are counted. Each thread needs a loop.", first_turn
+
+    def budget(self, work: Counts, charges: torch.Tensor, x: torch.Tensor, blocks: int) -> Limits:
         yield Limit(
             "atomics",
             work.atomics,
             "Add up each thread's terms in a variable, and the block's with wp.tile_sum. Then let one thread of the "
             "block make the atomic. `total[0] += ...` is an atomic too.",
-            at_most=self.blocks,
+            at_most=blocks,
         )
         yield coalesced_loads(work, "Let neighboring threads read neighboring particles, as in `drift`.")
         yield requests_for(len(x), work, 2, "Share the particles among all the threads, and read each value once.")
@@ -109,17 +126,27 @@ class RescaleRows(BareKernelExercise):
     sizes = (2, 3, 33, 70, 256)
 
     def inputs(self, draw: Draw, size: int) -> Inputs:
-        rows = 2 if size < 32 else 5
-        values = draw.whole(2, 9 * size, rows, size)
-        values[:, draw.choice(*range(size))] = 1  # so that no row is constant
+        rows, unit = (2, 1) if size < 32 else (draw.choice(9, 12), draw.choice(1e-6, 1, 1e15))
+        values = draw.uniform(2, 9, rows, size)
+        values[:, draw.choice(*range(size))] = 1.5  # so that no row is constant
         values[1::2] *= -1  # rows on either side of zero catch a minimum or a maximum that starts from it
-        return {"spectra": values.float()}
+        return {"spectra": unit * values}
+
+    def threads_wanted(self, spectra: torch.Tensor) -> int:
+        return 32 * len(spectra)
 
     def call(self, answer: Any, spectra: torch.Tensor) -> torch.Tensor:
         return output_of(answer, (len(spectra), 32), spectra, unwritten(spectra), block_dim=32)
 
     def expected(self, spectra: np.ndarray) -> np.ndarray:
         return (spectra - spectra.min(1, keepdims=True)) / np.ptp(spectra, axis=1, keepdims=True)
+
+    def judge(self, got: Any, spectra: np.ndarray) -> None:
+        try:
+            super().judge(got, spectra=spectra)
+        except AssertionError as error:
+            advice = ". These values are huge, so start a minimum or a maximum from an infinity"
+            raise AssertionError(f"{error}{advice if spectra.max() > 1e9 else ''}") from None
 
     def slips(self, spectra: np.ndarray) -> Slips:
         low, high = spectra.min(1, keepdims=True), spectra.max(1, keepdims=True)
@@ -143,11 +170,12 @@ class RescaleRows(BareKernelExercise):
 
 
 class Oscillate(BareKernelExercise):
-    sizes = (1, 2, 33, 256)
+    sizes = (1, 2, 33, 512)
+    changes = ("x", "v")
 
     def inputs(self, draw: Draw, size: int) -> Inputs:
-        x, v = draw.whole(1, 5, 2, size).float()
-        return {"x": x, "v": v, "dt": draw.choice(0.25, 0.5), "steps": min(size, draw.choice(9, 20))}
+        x, v = draw.uniform(-5, 5, 2, size)
+        return {"x": x, "v": v, "dt": draw.number(0.1, 0.6), "steps": min(size, int(draw.whole(5, 30)))}
 
     def call(self, answer: Any, x: torch.Tensor, v: torch.Tensor, dt: float, steps: int) -> Any:
         run_kernel(answer, len(x), x, v, dt, steps)
@@ -176,3 +204,58 @@ class Oscillate(BareKernelExercise):
         yield Limit("atomics", work.atomics, f"`x[i] += ...` is an atomic on global memory. {advice}", at_most=0)
         bytes_moved = 32 * (work.load_sectors + work.store_sectors)
         yield Limit("bytes moved for each oscillator", bytes_moved / len(x), advice, at_most=16)
+
+
+class TallyHits(BareKernelExercise):
+    sizes = (1, 2, 5, 33, 2048)
+
+    def inputs(self, draw: Draw, size: int) -> Inputs:
+        bins, bin_width = int(draw.whole(3, 9)), draw.number(0.2, 3)
+        in_peak = draw.uniform(0, 1, size) < 0.7
+        bin_of = torch.where(in_peak, draw.whole(0, bins), draw.whole(0, bins + 2, size))
+        energies = (bin_of + draw.uniform(0.05, 0.95, size)) * bin_width  # rounding could move one on an edge
+        copies = draw.choice(2, 3) if size < 1024 else draw.choice(4, 8)
+        return {"energies": energies, "bin_width": bin_width, "copies": copies, "bins": bins}
+
+    def call(self, answer: Any, energies: torch.Tensor, bin_width: float, copies: int, bins: int) -> torch.Tensor:
+        counts = torch.zeros(copies, bins, dtype=torch.int32)
+        return output_of(answer, len(energies), energies, bin_width, counts).sum(0)
+
+    def expected(self, energies: np.ndarray, bin_width: float, copies: int, bins: int) -> np.ndarray:
+        return np.histogram(energies, bins, (0, bins * bin_width))[0]
+
+    def slips(self, energies: np.ndarray, bin_width: float, copies: int, bins: int) -> Slips:
+        every_row = copies * self.expected(energies, bin_width, copies, bins)
+        yield "Each hit is added to every row. The rows are summed, so add it to one.", every_row
+        clamped = self.expected(np.minimum(energies, (bins - 0.5) * bin_width), bin_width, copies, bins)
+        yield "A hit past the last bin is counted in it, and should be dropped.", clamped
+
+    def budget(self, work: Counts, energies: torch.Tensor, bin_width: float, copies: int, bins: int) -> Limits:
+        even_share = self.expected(energies.numpy(), bin_width, copies, bins).max() / copies
+        advice = "Most hits fall in one bin, and queue there. Choose the row by the thread's number."
+        yield Limit("atomics on the busiest address", work.busiest_address, advice, at_most=int(1.5 * even_share))
+
+
+class PulseHeights(BareKernelExercise):
+    sizes = (1, 2, 33, 512)
+
+    def inputs(self, draw: Draw, size: int) -> Inputs:
+        arrival, width = draw.number(1e9, 2e9), draw.number(0.2, 3)
+        times = arrival + draw.uniform(-2 * width, 2 * width, size).double()
+        return {"times": times, "arrival": arrival, "width": width}
+
+    def call(self, answer: Any, times: torch.Tensor, arrival: float, width: float) -> torch.Tensor:
+        return output_of(answer, len(times), times, arrival, width, unwritten(times.float()))
+
+    def expected(self, times: np.ndarray, arrival: float, width: float) -> np.ndarray:
+        return np.exp(-(((times - arrival) / width) ** 2))
+
+    def slips(self, times: np.ndarray, arrival: float, width: float) -> Slips:
+        rounded = self.expected(times.astype(np.float32), float(np.float32(arrival)), width)
+        yield "The times are cast before they are subtracted, and float32 cannot tell them apart.", rounded
+        yield "The width is not squared.", self.expected(times, arrival, width**0.5)
+
+    def budget(self, work: Counts, times: torch.Tensor, **others: Any) -> Limits:
+        advice = "Only the subtraction needs float64. Cast the difference with `float`, and go on in float32."
+        for_each_warp = 32 * work.float64_instructions / len(times)
+        yield Limit("float64 instructions for each warp", for_each_warp, advice, at_most=2)

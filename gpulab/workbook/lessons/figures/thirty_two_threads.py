@@ -1,4 +1,4 @@
-"""The figures of lesson 2: a block's sum, an H100's occupancy, and the roofline."""
+"""The figures of lesson 2: a block's sum, an H100's occupancy, the roofline, and the model's error."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -140,4 +140,26 @@ def show_roofline(
     show(
         f"Measured on {hardware}, float32. The intensities are counted. "
         "The H100's roof is published by NVIDIA, for float32 without tensor cores."
+    )
+
+
+def show_errors(series: Mapping[str, Mapping[str, tuple[float, float]]]) -> None:
+    """A panel for each series, which holds each design's predicted and published seconds."""
+    panels = plt.subplots(1, len(series), figsize=(11, 3.6), squeeze=False)[1][0]
+    for axes, (title, designs) in zip(panels, series.items(), strict=True):
+        predicted, published = 1e3 * np.array(list(designs.values())).T
+        rows = np.arange(len(designs))
+        axes.hlines(rows, predicted, published, color=GRAY, linewidth=1, zorder=1)
+        axes.plot(predicted, rows, "o", color=COLORS[0], markerfacecolor="white", label="predicted")
+        axes.plot(published, rows, "s", color=DARK, markersize=5, label="published")
+        for row, time, error in zip(rows, np.maximum(predicted, published), published / predicted, strict=True):
+            axes.annotate(f"{error:.1f}x", (time, row), (8, 0), textcoords="offset points", va="center", fontsize=9)
+        axes.set_yticks(rows, list(designs))
+        axes.set(title=title, xlabel="milliseconds", ylim=(len(rows) - 0.5, -0.5))
+        axes.set_xlim(0.8 * predicted.min(), published.max() * (published.max() / predicted.min()) ** 0.2)
+        log_axes(axes, "x")
+        axes.legend(loc="lower right")
+    show(
+        "Predicted from the counts of our own kernels, in float32. Published for kernels of the same designs, by "
+        "yencal (transpose) and MasterSkepticista (sum). Each label is the published time over the predicted one."
     )
