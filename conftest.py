@@ -161,7 +161,7 @@ def uses_cuda(item: pytest.Item) -> bool:
 
 # What takes seconds: a new process, real data, the peers, torch's compiler, and running a lesson's cells.
 SLOW_NAMES = {"run_python", "subprocess", "run_ranks", "DataLoader", "real_data", "peers", "torch.compile"}
-SLOW_NAMES |= {"run_cell", "assert_slip_is_named", "run_lesson"}
+SLOW_NAMES |= {"run_cell", "assert_slip_is_named"}
 
 
 @functools.cache
@@ -192,7 +192,12 @@ def pytest_configure(config: pytest.Config) -> None:
 
 
 def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
-    if importlib.util.find_spec("triton") is None and not gpu_required():
-        for item in items:
-            if "triton" in getattr(item, "cell", {}).get("metadata", {}).get("tags", []):
-                item.add_marker(pytest.mark.skip(reason="needs Triton, which exists only for Linux"))
+    """A lesson's cell is tagged with what it needs."""
+    if gpu_required():
+        return
+    for item in items:
+        tags = getattr(item, "cell", {}).get("metadata", {}).get("tags", [])
+        if "triton" in tags and importlib.util.find_spec("triton") is None:
+            item.add_marker(pytest.mark.skip(reason="needs Triton, which exists only for Linux"))
+        if "nvrtc" in tags and sys.platform == "darwin":
+            item.add_marker(pytest.mark.skip(reason="needs NVIDIA's compiler, which macOS lacks"))

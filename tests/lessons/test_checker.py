@@ -120,6 +120,29 @@ def test_one_thread_that_does_everything_misses_the_budget(tmp_path, cuda_compil
         run_cell(tmp_path, ONE_THREAD)
 
 
+SPREAD = """
+@wp.kernel
+def smooth_signal(signal: wp.array[float], out: wp.array[float]):
+    n = signal.shape[0]
+    if wp.tid() == 0:
+        for i in range(n):
+            out[i] = (signal[wp.max(i - 1, 0)] + signal[i] + signal[wp.min(i + 1, n - 1)]) / 3.0
+
+check_exercise(smooth_signal)
+"""
+
+
+def test_work_that_is_not_shared_out_fails_where_no_budget_is_stated(tmp_path, cuda_compiler):
+    with pytest.raises(AssertionError, match="(?s)right values.*warps at work"):
+        run_cell(tmp_path, SPREAD)
+
+
+@pytest.mark.parametrize("sneak", ["ends.clone().cumsum(0)", "ends.new_zeros(len(ends)).copy_(ends)[1:].sum()"])
+def test_a_copy_of_the_data_is_no_constant(tmp_path, cuda_compiler, sneak):
+    with pytest.raises(AssertionError, match="the kernel does the work"):
+        run_cell(tmp_path, ONE_THREAD.replace("    run_kernel(", f"    {sneak}\n    run_kernel("))
+
+
 def test_a_stated_dtype_is_checked(tmp_path):
     with pytest.raises(AssertionError, match="right values, but as torch.float64"):
         run_cell(tmp_path, ONE_THREAD.replace("return owners", "return owners.double()"))

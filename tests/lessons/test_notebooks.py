@@ -15,7 +15,7 @@ from tests.lessons.answers import FOLDED, LESSONS, assert_solved, run_cell, solu
 
 def test_every_checker_has_its_exercise_and_enough_ask_for_a_kernel():
     assert EXERCISES.keys() == FOLDED.keys()
-    assert sum(isinstance(exercise, KernelExercise) for exercise in EXERCISES.values()) >= 16
+    assert sum(isinstance(exercise, KernelExercise) for exercise in EXERCISES.values()) >= 40
 
 
 @pytest.mark.parametrize("name", FOLDED)

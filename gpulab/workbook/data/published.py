@@ -18,10 +18,3 @@ MILLISECONDS = {
     },
     "FC9": {"before": [124.32], "after": [17.14, 18.84, 22.53, 30.08, 46.46, 85.3, 199.83, 595.96, 2234.87, 9306.15]},
 }
-
-# Percent of the profile, before and after. Rows overlap, since nested calls are counted in each.
-SHARES: dict[str, dict[str, tuple[float, float] | None]] = {
-    "CLN": {"search": (1.2, 0.8), "linear": (80.0, 94.9), "copies": None, "cudaFree": (78.6, 93.2)},
-    "CLN x 64": {"search": (12.9, 1.3), "linear": (55.2, 91.5), "copies": (30.1, 3.3), "cudaFree": (54.3, 89.9)},
-    "FC9": {"search": (13.0, 0.8), "linear": (59.2, 92.7), "copies": (24.9, 2.2), "cudaFree": (58.1, 91.0)},
-}

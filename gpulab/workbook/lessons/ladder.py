@@ -8,7 +8,7 @@ import matplotlib.pyplot as plt
 from matplotlib.axes import Axes
 
 from gpulab.lockstep import Counts
-from gpulab.lockstep.model import GPUS
+from gpulab.lockstep.model import GPUS, LAUNCH_SECONDS
 from gpulab.lockstep.run import Run
 from gpulab.lockstep.tables import Table
 from gpulab.workbook.drawing.colors import color_of
@@ -55,10 +55,11 @@ def show_ladder(
             prediction = run.predict(card, scale=predict_for / sizes[name])
             dots[name] = Dot(prediction.seconds, prediction.limit)
         for name, count in moved.items():
-            dots[name] = Dot(count * predict_for / sizes[name] / GPUS[card].bandwidth, ONLY_BYTES)
+            seconds = count * predict_for / sizes[name] / GPUS[card].bandwidth
+            dots[name] = Dot(max(seconds, LAUNCH_SECONDS), ONLY_BYTES)
 
-    method = f"Measured on {timings.hardware}. Predicted from lockstep's counts, scaled to a {item} count of "
-    method += f"{predict_for:,}."
+    items = item.removesuffix("y") + "ies" if item.endswith("y") else item + "s"
+    method = f"Measured on {timings.hardware}. Predicted for {predict_for:,} {items}, from lockstep's counts."
     draw_ladder(timings, predicted)
     show(f"{caption} Further left is better. {method} {WHISKERS}".strip())
 
@@ -93,17 +94,18 @@ def draw_dots(axes: Axes, names: list[str], dots: Mapping[str, Dot], missing: st
         seconds, remark, spread = dots[name]
         marker = ">" if remark == ONLY_BYTES else "o"
         fill = "full" if spread else "none"
-        axes.plot(1e3 * seconds, row, marker, markersize=8, fillstyle=fill, color=color_of(name, names))
+        color = color_of(name, names)
+        axes.plot(1e3 * seconds, row, marker, markersize=8, markeredgewidth=2, fillstyle=fill, color=color)
         if spread:
             axes.hlines(row, 1e3 * spread[0], 1e3 * spread[1], color="black", linewidth=1, zorder=3)
         label, end = f"{format_number(1e3 * seconds)}\n{remark}".strip(), spread[1] if spread else seconds
         axes.annotate(label, (1e3 * end, row), (8, 0), textcoords="offset points", va="center", fontsize=8.5)
-    drawn = [1e3 * dot.seconds for dot in dots.values()] or [1]
-    room = max(max(drawn) / min(drawn), 4) ** 0.12
+    drawn = [1e3 * seconds for dot in dots.values() for seconds in dot.spread or [dot.seconds]] or [1]
+    room = max(max(drawn) / min(drawn), 8) ** 0.12
     axes.set(xlim=(min(drawn) / room, max(drawn) * room**9), xlabel="milliseconds")  # with room for the remarks
     log_axes(axes, "x")
-    if max(drawn) > 4 * min(drawn):  # the panels are narrow
-        axes.xaxis.set_major_locator(plt.LogLocator(numticks=5))
+    if max(drawn) > 8 * min(drawn):  # the panels are narrow
+        axes.xaxis.set_major_locator(plt.LogLocator(numticks=4))
 
 
 def time_cells(rung: Measurement) -> list[str]:

@@ -25,10 +25,6 @@ class Sizes(NamedTuple):
     most_dense_points: int = 6400
     # Lesson 4
     protein_copies: int = 1
-    profiled_batch: int = 8
-    timed_molecules: int = 1
-    largest_batch: int = 64
-    seconds_per_call: float = 0.07
     box_side: int = 30
     # Lesson 5
     norm_rows: int = 100_000
@@ -64,10 +60,6 @@ def sizes_within(free_bytes: float) -> Sizes:
         most_points=fitting(2_000_000, 2000, least=12_000),
         most_dense_points=fitting(26_000, 12, power=2),
         protein_copies=fitting(64, 30e6),
-        profiled_batch=fitting(64, 30e6, least=2),
-        timed_molecules=fitting(4, 100e6),
-        largest_batch=1024,
-        seconds_per_call=0.3,
         box_side=fitting(80, 0.3, power=6, least=30),  # the dense search holds every pair of the box's atoms
         norm_rows=fitting(1_200_000, 8000),
         block_nodes=fitting(200_000, 100_000),

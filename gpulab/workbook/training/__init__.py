@@ -1,4 +1,4 @@
-"""What `train_parts` and lesson 6 train on, the checkpoints, and predictions from them."""
+"""What `train_parts` trains on, the checkpoints, and predictions from them."""
 
 from gpulab.workbook.training.prediction import predict
 

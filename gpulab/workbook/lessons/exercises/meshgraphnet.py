@@ -18,11 +18,11 @@ KERNEL_SIZES = (1, 2, 3, 7, CROWDED, 101)
 MOST_PASSES = 50  # over the inputs' bytes. An answer that sorts takes fewer, and a table of all pairs far more.
 
 
-def random_edges(draw: Draw, edges: int) -> Inputs:
+def random_edges(draw: Draw, size: int) -> Inputs:
     """Narrow rows are easy to read in a failure. The largest input has rows that fill whole warps."""
-    nodes = 2 if edges == CROWDED else edges // 3 + draw.choice(2, 4)
-    width = draw.choice(2, 3, 5) if edges < 100 else draw.choice(64, 96)
-    return {"e": draw.uniform(-9, 9, edges, width), "destination": draw.whole(0, nodes, edges), "nodes": nodes}
+    nodes = 2 if size == CROWDED else size // 3 + draw.choice(2, 4)
+    width = draw.choice(2, 3, 5) if size < 100 else draw.choice(64, 96)
+    return {"e": draw.uniform(-9, 9, size, width), "destination": draw.whole(0, nodes, size), "nodes": nodes}
 
 
 def summed(e: np.ndarray, destination: np.ndarray, nodes: int) -> np.ndarray:

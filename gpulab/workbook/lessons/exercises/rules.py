@@ -48,7 +48,7 @@ class OpWatcher(TorchDispatchMode):
         self.ops += 1
         if self.exercise.forbids_loops_and_waits and (wait := wait_in(name, args, kwargs)):
             raise BrokenRule(f"{wait} makes the host wait for the device")
-        touches_data = self.touches_data([*args, *kwargs.values()])
+        touches_data = isinstance(self.exercise, KernelExercise) and self.touches_data([*args, *kwargs.values()])
         if isinstance(self.exercise, KernelExercise) and touches_data:
             if not op.is_view and name not in {*EMPTY, *FILLED, *COPIES, *self.exercise.torch_ops}:
                 raise BrokenRule(f"it calls torch's `{plain(name)}`. {what_torch_may_do(self.exercise)}")
