@@ -88,6 +88,6 @@ def run(folder: Path, no_open: bool, jupyter_flags: Sequence[str] = ()) -> int:
             print("These differ from this version's, and were kept since they may hold your work:")
             print(textwrap.indent(textwrap.fill(", ".join(map(str, kept)), 110, break_on_hyphens=False), "  "))
             print("For a fresh copy of one, rename it and run this again. For all of them: gpulab lab NEW_FOLDER")
-            print("An older lesson may need other imports, which gpulab's changelog lists.")
+            print("A lesson from an older version may no longer run. If so, paste your answers into a fresh copy.")
     print(f"Start with {folder / START}.")
     return 0 if no_open else open_jupyterlab(folder, jupyter_flags)
