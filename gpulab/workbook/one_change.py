@@ -80,8 +80,8 @@ def before_and_after(
     differ by `tolerance` times its largest value, which by default follows the coarsest dtype among the results.
     Integers must be equal. A difference is an AssertionError, and a check that could not fail a ValueError.
 
-    Both start from the same random generators, and from the same weights if a `torch.optim` optimizer updates them.
-    All of those are put back at the end. Nothing else is, such as a BatchNorm's statistics or a scheduler's count.
+    Both start from the same random generators, schedulers, buffers such as a BatchNorm's statistics, and weights if a
+    `torch.optim` optimizer updates them. All of those are put back at the end. Weights that you set by hand are not.
 
     `groups` is as for `breakdown`. The verdict comes from `repeats` calls of each, without the profiler.
     """

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.optim import lr_scheduler
 from torch.utils.data import DataLoader
 
 from gpulab import ball_query
@@ -164,6 +165,76 @@ def test_both_start_from_the_same_weights_and_training_goes_on_as_if_nothing_had
     undisturbed()
     assert wb.before_and_after(step, step, device, repeats=5).breakdowns["after"].reads_back == 0
     torch.testing.assert_close(step(), undisturbed(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("scheduler_first", [False, pytest.param(True, marks=pytest.mark.filterwarnings("ignore"))])
+def test_running_statistics_and_schedulers_are_put_back(device, scheduler_first):
+    def training(model):
+        optimizer = torch.optim.Adam(model.parameters(), 0.1)
+        parts = [lr_scheduler.LinearLR(optimizer), lr_scheduler.ExponentialLR(optimizer, 0.9)]
+        scheduler = lr_scheduler.SequentialLR(optimizer, parts, milestones=[3])
+
+        def step():
+            if scheduler_first:
+                scheduler.step()
+            result = train(model, optimizer, x)
+            if not scheduler_first:
+                scheduler.step()
+            return result, scheduler.get_last_lr()
+
+        return step
+
+    model, x = nn.Sequential(nn.BatchNorm1d(4), nn.Linear(4, 4)).to(device), torch.randn(8, 4, device=device)
+    step, undisturbed = training(model), training(copy.deepcopy(model))
+    for _ in range(2):  # with a fresh optimizer, and in the middle of training
+        wb.before_and_after(step, step, device, repeats=5)
+        for _ in range(2):
+            torch.testing.assert_close(step(), undisturbed(), rtol=0, atol=0)
+
+
+def test_an_optimizer_keeps_its_own_tensors(device):
+    """A CUDA graph of its step would go on writing to the old ones."""
+    model, x = nn.Linear(4, 4, device=device), torch.randn(8, 4, device=device)
+    optimizer = torch.optim.Adam(model.parameters())
+    step = partial(train, model, optimizer, x)
+    step()
+    group, average = optimizer.param_groups[0], optimizer.state[model.bias]["exp_avg"]
+    check(step, step)
+    assert optimizer.param_groups[0] is group and optimizer.state[model.bias]["exp_avg"] is average
+
+
+def test_buffers_that_are_replaced_or_resized_are_put_back_after_an_error():
+    module = nn.Module()
+    module.table, module.seen, module.length = nn.Buffer(torch.ones(1)), nn.Buffer(torch.ones(1)), 1
+    with pytest.raises(KeyboardInterrupt), rewinding():
+        module.table, module.length = torch.zeros(5), 5
+        module.seen.resize_(3).zero_()
+        raise KeyboardInterrupt
+    assert module.table.tolist() == module.seen.tolist() == [1] and module.length == 1
+
+
+def test_modules_that_take_no_part_are_left_alone():
+    waiting = nn.BatchNorm1d(2).eval()
+    loss = waiting(torch.ones(3, 2)).sum()
+    odd = [nn.BatchNorm1d(2, device="meta"), nn.LazyBatchNorm1d(), nn.Module.__new__(nn.Linear), nn.Module()]
+    odd[-1].wide, odd[-1].sparse = nn.Buffer(torch.ones(1).expand(3)), nn.Buffer(torch.eye(2).to_sparse())
+    check(lambda: 1.0, lambda: 1.0)
+    loss.backward()
+
+
+def test_a_compiled_batch_norm_is_put_back_and_not_compiled_again():
+    graphs = []
+
+    def backend(graph, _):
+        graphs.append(graph)
+        return graph
+
+    model, x = nn.Sequential(nn.BatchNorm1d(4), nn.Linear(4, 4)), torch.randn(8, 4)
+    compiled, state = torch.compile(model, backend=backend, fullgraph=True), copy.deepcopy(model.state_dict())
+    wb.before_and_after(partial(model, x), partial(compiled, x), repeats=5)
+    torch.testing.assert_close(model.state_dict(), state, rtol=0, atol=0)
+    compiled(x)
+    assert len(graphs) == 1
 
 
 def test_two_optimizers_of_one_model_are_compared_by_their_updates(device):
