@@ -52,6 +52,7 @@ def test_a_verdict_names_wins_ties_and_losses():
         "Measured in this run, it beats slow (2.00x as fast); ties with close; loses to fast (4.00x as slow)."
     )
     assert verdict(timings, "absent", ["it"]) == "absent was not timed: no compiler"
+    assert verdict(timings, "it", ["absent"]) == "it has no rival that ran."
 
 
 def test_a_misspelled_rung_is_not_dropped(runs):

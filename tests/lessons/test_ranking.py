@@ -13,6 +13,11 @@ __global__ void gather(const float* values, int step, float* out) {
     int i = blockIdx.x * blockDim.x + threadIdx.x;
     out[i] = values[i * step];
 }"""
+ROOTS = """
+__global__ void roots(double* values) {
+    int i = blockIdx.x * blockDim.x + threadIdx.x;
+    values[i] = sqrt(sqrt(sqrt(values[i])));
+}"""
 
 
 def gather(step):
@@ -41,6 +46,15 @@ def test_only_the_right_kernel_with_the_right_reason_is_solved():
     assert not solved()
     check_ranking("gathers", RIVALS, "H100", 10_000, faster="near", limit="main memory")
     assert solved() == {"gathers"}
+
+
+def test_launches_with_different_limits_still_have_a_right_reason(capsys):
+    def mixed():
+        gather(8)()
+        run_cuda(ROOTS, "roots", 4, 256, torch.rand(1024, dtype=torch.float64))
+
+    check_ranking("mixed", {"near": gather(1), "mixed": mixed}, "T4", 10_000, faster="near", limit="float64")
+    assert "mixed: correct" in capsys.readouterr().out
 
 
 def test_equal_kernels_tie(capsys):

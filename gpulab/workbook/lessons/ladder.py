@@ -8,11 +8,11 @@ import matplotlib.pyplot as plt
 from matplotlib.axes import Axes
 
 from gpulab.lockstep import Counts
-from gpulab.lockstep.model import GPUS, LAUNCH_SECONDS
 from gpulab.lockstep.run import Run
 from gpulab.lockstep.tables import Table
 from gpulab.workbook.drawing.colors import color_of
 from gpulab.workbook.drawing.plots import WHISKERS, literal, log_axes, show
+from gpulab.workbook.lessons.least_time import least_seconds
 from gpulab.workbook.measure.report import format_number, format_seconds
 from gpulab.workbook.measure.timing import Measurement, Timings
 
@@ -55,8 +55,7 @@ def show_ladder(
             prediction = run.predict(card, scale=predict_for / sizes[name])
             dots[name] = Dot(prediction.seconds, prediction.limit)
         for name, count in moved.items():
-            seconds = count * predict_for / sizes[name] / GPUS[card].bandwidth
-            dots[name] = Dot(max(seconds, LAUNCH_SECONDS), ONLY_BYTES)
+            dots[name] = Dot(least_seconds(card, 1, count * predict_for / sizes[name]), ONLY_BYTES)
 
     items = item.removesuffix("y") + "ies" if item.endswith("y") else item + "s"
     method = f"Measured on {timings.hardware}. Predicted for {predict_for:,} {items}, from lockstep's counts."
@@ -137,4 +136,6 @@ def verdict(timings: Timings, name: str, rivals: Iterable[str]) -> str:
             results.append(f"loses to {rival.name} ({rung.median / rival.median:.2f}x as slow)")
         else:
             results.append(f"ties with {rival.name}")
+    if not results:
+        return f"{name} has no rival that ran."
     return f"Measured in this run, {name} {'; '.join(results)}."

@@ -39,7 +39,8 @@ def check_ranking(
     is_tie = predictions[slow].seconds < CLOSE * predictions[quick].seconds
     if faster != (NEITHER if is_tie else quick):
         raise AssertionError(f"{name}: the model disagrees about which is faster.\n{summary(predictions, gpu)}")
-    if CLOSE * predictions[slow].by_resource[limit] < predictions[slow].seconds:
+    needs = predictions[slow].by_resource  # over several launches, even the largest may be far below the whole time
+    if CLOSE * needs[limit] < needs[predictions[slow].limit]:
         raise AssertionError(f"{name}: the ranking is right, but not its reason.\n{summary(predictions, gpu)}")
     print(f"{name}: correct")
     note(summary(predictions, gpu))
