@@ -3,7 +3,8 @@
 from collections.abc import Iterable
 
 # Okabe and Ito's colors, and then some of Paul Tol's, which the color-blind can tell apart.
-COLORS = ["#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#F0E442", "#444444"]
+# The yellow is darker than theirs, so that a thin line in it shows on white.
+COLORS = ["#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#C9B400", "#444444"]
 MORE_COLORS = ["#882255", "#999933", "#332288", "#44AA99", "#AA4499", "#661100", "#DDCC77"]
 
 

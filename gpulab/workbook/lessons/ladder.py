@@ -101,10 +101,11 @@ def draw_dots(axes: Axes, names: list[str], dots: Mapping[str, Dot], missing: st
         axes.annotate(label, (1e3 * end, row), (8, 0), textcoords="offset points", va="center", fontsize=8.5)
     drawn = [1e3 * seconds for dot in dots.values() for seconds in dot.spread or [dot.seconds]] or [1]
     room = max(max(drawn) / min(drawn), 8) ** 0.12
-    axes.set(xlim=(min(drawn) / room, max(drawn) * room**9), xlabel="milliseconds")  # with room for the remarks
+    axes.set(xlim=(min(drawn) / room, max(drawn) * room**9), xlabel="milliseconds (log scale)")  # room for remarks
     log_axes(axes, "x")
     if max(drawn) > 8 * min(drawn):  # the panels are narrow
-        axes.xaxis.set_major_locator(plt.LogLocator(numticks=4))
+        axes.xaxis.set_major_locator(plt.LogLocator(numticks=5))
+        axes.set_xticks([tick for tick in axes.get_xticks() if min(drawn) / room <= tick <= max(drawn) * room**7])
 
 
 def time_cells(rung: Measurement) -> list[str]:

@@ -22,7 +22,7 @@ Limits = Iterator[Limit]
 
 def shared_out(work: Work, threads_wanted: int) -> Limits:
     """A warp that issues half as much as the busiest counts as half. The allowance is for work that is uneven."""
-    advice = f"A few threads do nearly all the work, while a GPU's others idle. Share it among {threads_wanted:,}."
+    advice = f"A few threads do nearly all the work. Share it among {threads_wanted:,} threads, in warps of 32."
     yield Limit("warps at work", work.instructions / work.longest_warp, advice, at_least=threads_wanted / 32 / 4)
     if threads_wanted > 1024:
         yield Limit("blocks", work.blocks, "A block runs on one of a GPU's many processors. Launch more.", at_least=2)
