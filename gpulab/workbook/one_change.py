@@ -1,10 +1,10 @@
 """Judge one change to a model: is the result the same, is it faster, and where did the time go?"""
 
-import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import matplotlib.pyplot as plt
+import torch
 from matplotlib.figure import Figure
 
 from gpulab.lockstep.tables import ShownAsTable, Table
@@ -65,6 +65,28 @@ class Change(ShownAsTable):
         return "<before and after>"
 
 
+def switches() -> tuple[object, ...]:
+    cuda, cudnn = torch.backends.cuda, torch.backends.cudnn
+    return cuda.matmul.fp32_precision, cudnn.benchmark, torch.get_num_threads(), torch.is_grad_enabled()
+
+
+def warm_up(before: Callable[[], object], after: Callable[[], object]) -> None:
+    """The first call may compile, and it is the later ones that must be right."""
+    try:
+        before()
+        at_first = switches()
+        after()
+        before()
+    except (TypeError, StopIteration) as error:
+        error.add_note("Each function is called many times, with no arguments, as `lambda: step(batch)` can be.")
+        raise
+    if switches() != at_first:
+        raise ValueError(
+            "after has set one of torch's global switches, such as TF32, so before now runs with it too. "
+            "Set it in both functions, each to its own value"
+        )
+
+
 def before_and_after(
     before: Callable[[], object],
     after: Callable[[], object],
@@ -78,7 +100,8 @@ def before_and_after(
 
     They take no arguments, and return tensors, arrays or numbers, or tuples, lists or dicts of them. Each part may
     differ by `tolerance` times its largest value, which by default follows the coarsest dtype among the results.
-    Integers must be equal. A difference is an AssertionError, and a check that could not fail a ValueError.
+    Integers must be equal, and an optimizer must move the weights about as far in both.
+    A difference is an AssertionError, and a check that could not fail a ValueError.
 
     Both start from the same random generators, schedulers, buffers such as a BatchNorm's statistics, and weights if a
     `torch.optim` optimizer updates them. All of those are put back at the end. Weights that you set by hand are not.
@@ -89,16 +112,17 @@ def before_and_after(
     for name, function in functions.items():
         if not callable(function):
             raise TypeError(f"{name} must be a function, such as `lambda: model(x)`, got a {type(function).__name__}")
-    if tolerance is not None and not 0 <= tolerance < math.inf:
-        raise ValueError(f"tolerance must be finite, and zero or more, got {tolerance}")
+    if tolerance is not None and not 0 <= tolerance < 1:
+        raise ValueError(f"tolerance must be from 0 to under 1, at which even zeros would pass, got {tolerance}")
     if repeats < FEWEST_REPEATS:
         raise ValueError(f"repeats must be at least {FEWEST_REPEATS}, got {repeats}")
+    if isinstance(device, float):
+        raise TypeError(f"the third argument is the device. Did you mean tolerance={device}?")
 
     synchronize(device)  # which starts CUDA, so that its generator can be saved
-    with rewinding() as rewind:
-        for function in functions.values():  # the first call may compile, and it is the later ones that must be right
-            function()
-        agreement = check_same_results(before, after, rewind, tolerance)
+    with rewinding() as start:
+        warm_up(before, after)
+        agreement = check_same_results(before, after, start, tolerance)
         timings = compare(functions, device, repeats=repeats, warmup=0)
         if hungry := [name for name in functions if timings[name].status != "ok"]:
             raise MemoryError(f"{hungry[0]} ran out of memory while it was being timed")

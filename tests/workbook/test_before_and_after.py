@@ -28,8 +28,8 @@ def no_window(monkeypatch):
 
 def check(before, after, tolerance=None):
     """The first half of `before_and_after`, which spares the timing and the figure."""
-    with rewinding() as rewind:
-        return check_same_results(before, after, rewind, tolerance)
+    with rewinding() as start:
+        return check_same_results(before, after, start, tolerance)
 
 
 @dataclasses.dataclass
@@ -351,3 +351,55 @@ change.figure.savefig("bars.png")
 """
     printed = run_python(script, cwd=tmp_path)
     assert "The results are equal." in printed and "middle half" in printed and (tmp_path / "bars.png").exists()
+
+
+def small_training(device):
+    model = nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Tanh(), nn.Linear(8, 1)).to(device)
+    x = torch.randn(32, 4, device=device)
+
+    def step(optimizer, rows=x, learns=True):
+        optimizer.zero_grad()
+        loss = model(rows).square().mean()
+        loss.backward()
+        if learns:
+            optimizer.step()
+        return loss, [weight.grad for weight in model.parameters()]
+
+    return model, x, step
+
+
+def test_a_step_that_learns_otherwise_is_not_praised(device):
+    model, _, step = small_training(device)
+    before = partial(step, torch.optim.Adam(model.parameters()))
+    for after in (partial(before, learns=False), partial(step, torch.optim.SGD(model.parameters(), lr=0.1))):
+        with pytest.raises(AssertionError, match="results agree, but before moves the weights by"):
+            check(before, after)
+
+
+def test_a_bias_before_a_batch_norm_neither_blocks_a_right_change_nor_hides_a_wrong_one(device):
+    model, x, step = small_training(device)
+    before = partial(step, torch.optim.Adam(model.parameters()))
+    assert check(before, partial(before, rows=x.flip(0))).difference < 1e-4
+    with pytest.raises(AssertionError, match="same weights and batch"):
+        check(before, partial(before, rows=x[:16]))
+
+
+def test_a_switch_that_only_after_sets_is_refused(monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "benchmark", False)
+
+    def with_switch(value):
+        torch.backends.cudnn.benchmark = value
+        return torch.ones(2)
+
+    with pytest.raises(ValueError, match="global switches"):
+        wb.before_and_after(lambda: torch.ones(2), partial(with_switch, True))
+    assert wb.before_and_after(partial(with_switch, False), partial(with_switch, True)).agreement.difference == 0
+
+
+def test_slips_in_the_call_are_explained():
+    with pytest.raises(TypeError, match="tolerance=0.02"):
+        wb.before_and_after(lambda: 1.0, lambda: 1.0, 0.02)
+    with pytest.raises(ValueError, match="even zeros would pass"):
+        wb.before_and_after(lambda: 1.0, lambda: 0.0, tolerance=5)
+    with pytest.raises(TypeError, match="with no arguments"):
+        wb.before_and_after(lambda batch: 1.0, lambda batch: 1.0)

@@ -2,9 +2,10 @@
 
 import contextlib
 import gc
+import math
 import random
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -45,6 +46,10 @@ class Contents:
             self.saved[id(value)] = value, value.copy()
             for part in value.values() if isinstance(value, dict) else value:
                 self.save(part)
+
+    def weights(self) -> list[tuple[torch.Tensor, torch.Tensor]]:
+        """Each saved tensor that is trained, with what it held."""
+        return [(value, old) for value, old in self.saved.values() if getattr(value, "requires_grad", False)]
 
     @torch.inference_mode()  # in which any tensor may be written to
     def restore(self) -> None:
@@ -91,9 +96,25 @@ def saved_buffers(contents: Contents) -> Callable[[], None]:
     return restore
 
 
+class Start(NamedTuple):
+    """The place that each call starts from."""
+
+    rewind: Callable[[], None]
+    contents: Contents
+
+    def update_size(self) -> float:
+        """How far the optimizers have moved all their weights since, as a Euclidean distance."""
+        return math.hypot(
+            *(float((weight.detach() - old).abs().double().norm()) for weight, old in self.contents.weights())
+        )
+
+    def gradients(self) -> list[torch.Tensor]:
+        return [weight.grad for weight, _ in self.contents.weights() if weight.is_leaf and weight.grad is not None]
+
+
 @contextlib.contextmanager
-def rewinding() -> Iterator[Callable[[], None]]:
-    """Yields the function that rewinds, and calls it at the end too. An optimizer is noticed when it first steps."""
+def rewinding() -> Iterator[Start]:
+    """It rewinds at the end too. An optimizer is noticed when it first steps."""
     contents = Contents()
     restore_generators, restore_buffers = saved_generators(), saved_buffers(contents)
     for scheduler in every(LRScheduler):
@@ -113,6 +134,6 @@ def rewinding() -> Iterator[Callable[[], None]]:
 
     with register_optimizer_step_pre_hook(remember):
         try:
-            yield rewind
+            yield Start(rewind, contents)
         finally:
             rewind()

@@ -1,6 +1,7 @@
 """Check that two functions return the same, and refuse where that check could not fail."""
 
 import dataclasses
+import math
 import numbers
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -11,13 +12,16 @@ import torch
 from gpulab.layers.torch_internals import change_count
 from gpulab.workbook.measure.check_inputs import as_array
 from gpulab.workbook.measure.checks import check_close
+from gpulab.workbook.measure.rewinding import Start
 
 TOLERANCES = {"float64": 1e-9, "float32": 1e-4, "float16": 1e-2, "bfloat16": 5e-2}
 ROUNDING = 1e-5  # a result this much smaller than another may be zero but for rounding
+UPDATE_TOLERANCE = 0.2  # wide, since Adam turns a gradient that is only rounding into a whole step
 IF_TINY = "It may be zero but for rounding, as the gradient of a bias before a BatchNorm is. If so, leave it out."
 USUAL_CAUSES = (
-    "If lower precision explains that much, pass a larger `tolerance`. "
-    "Compiled dropout draws other random numbers, so check it after `model.eval()`."
+    "Do both use the same weights and batch, zero the gradients, and have optimizers in the same state? "
+    "Compiled dropout and a loader's workers draw other random numbers, so turn that noise off for the check. "
+    "If you have lowered the precision, pass a larger `tolerance`."
 )
 
 
@@ -105,6 +109,15 @@ def check_structure(old: Mapping[str, Any], new: Mapping[str, Any]) -> None:
             raise AssertionError(f"{name} is {texts[0]} before, and {texts[1]} after")
 
 
+def vanishing_gradients(
+    parts: Mapping[str, Any], expected: Mapping[str, np.ndarray], gradients: list[torch.Tensor]
+) -> dict[str, float]:
+    """Those that are zero but for rounding, as a bias's before a BatchNorm is, each with the size to judge it by."""
+    sizes = {name: largest(expected[name]) for name in expected if any(parts[name] is grad for grad in gradients)}
+    greatest = max(sizes.values(), default=0)
+    return {name: greatest for name, size in sizes.items() if size < ROUNDING * greatest}
+
+
 def check_values(actual: Mapping[str, np.ndarray], expected: Mapping[str, np.ndarray], tolerance: float) -> float:
     """Returns the largest difference. An error names the worst part, so that one new tolerance would settle it."""
     for name in expected:
@@ -113,30 +126,30 @@ def check_values(actual: Mapping[str, np.ndarray], expected: Mapping[str, np.nda
         if np.isnan(actual[name]).any():
             raise AssertionError(f"{name} holds NaN after, and none before")
     differences = {name: relative_difference(actual[name], expected[name]) for name in expected}
-    for name in sorted(differences, key=lambda name: -differences[name]):
+    tiny = {name for name in expected if largest(expected[name]) < ROUNDING * max(map(largest, expected.values()))}
+    for name in sorted(differences, key=lambda name: (name in tiny, -differences[name])):
         is_exact = all(values[name].dtype.kind in "biu" for values in (actual, expected))
         try:
             check_close(actual[name], expected[name], 0 if is_exact else tolerance)
         except AssertionError as error:
             if is_exact:
                 raise AssertionError(f"{name} must be equal, since it holds no floats, but {error}") from None
-            is_tiny = largest(expected[name]) < ROUNDING * max(map(largest, expected.values()))
             raise AssertionError(
                 f"{name} differs by {differences[name]:.2g} times its largest value, "
-                f"and the tolerance is {tolerance:g}: {error}.\n{IF_TINY if is_tiny else USUAL_CAUSES}"
+                f"and the tolerance is {tolerance:g}: {error}.\n{IF_TINY if name in tiny else USUAL_CAUSES}"
             ) from None
     return max(differences.values())
 
 
 def check_same_results(
-    before: Callable[[], object], after: Callable[[], object], rewind: Callable[[], None], tolerance: float | None
+    before: Callable[[], object], after: Callable[[], object], start: Start, tolerance: float | None
 ) -> Agreement:
-    """`rewind` is called ahead of each function, so that both start from the same place."""
-    rewind()
+    start.rewind()
     old = parts_of(before())
     expected = snapshot(old)
     check_comparable(expected)
-    rewind()
+    update, vanishing = start.update_size(), vanishing_gradients(old, expected, start.gradients())
+    start.rewind()
     left_behind, marks = snapshot(old), write_marks(old)
     new = parts_of(after())
     actual = snapshot(new)
@@ -144,12 +157,18 @@ def check_same_results(
         tolerance = default_tolerance([*old.values(), *new.values()])
 
     check_structure(old, new)
+    settled = {  # a gradient that vanishes in both counts as equal
+        name: expected[name]
+        for name, size in vanishing.items()
+        if actual[name].shape == expected[name].shape and np.abs(actual[name]).max(initial=0) <= tolerance * size
+    }
     try:
-        difference = check_values(actual, expected, tolerance)
+        difference = check_values(actual | settled, expected, tolerance)
     except AssertionError as error:
-        rewind()
-        check_repeatable(snapshot(parts_of(before())), expected, tolerance, error)
+        start.rewind()
+        check_repeatable(snapshot(parts_of(before())) | settled, expected, tolerance, error)
         raise
+    check_same_update(start.update_size(), update)
     for name, mark in write_marks(new).items():
         if marks.get(name) == mark and np.array_equal(actual[name], left_behind[name]):
             raise ValueError(
@@ -157,6 +176,15 @@ def check_same_results(
                 "check could not fail. Give each function a tensor of its own, or leave it out"
             )
     return Agreement(difference, tolerance)
+
+
+def check_same_update(actual: float, expected: float) -> None:
+    """A step that has stopped learning returns the same loss, and is much faster."""
+    if not math.isclose(actual, expected, rel_tol=UPDATE_TOLERANCE):
+        raise AssertionError(
+            f"the results agree, but before moves the weights by {expected:.3g}, and after by {actual:.3g}. Is "
+            "`backward()` or `optimizer.step()` missing, or is the optimizer of another kind or another model?"
+        )
 
 
 def check_repeatable(
@@ -169,5 +197,5 @@ def check_repeatable(
     except AssertionError:
         raise ValueError(
             "the results differ, but so do those of two calls of before. Give every call the same batch, zero the "
-            "gradients first, and change weights only through a torch.optim optimizer"
+            "gradients first, draw only from the global generators, and change weights only through an optimizer"
         ) from mismatch
