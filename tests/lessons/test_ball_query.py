@@ -14,6 +14,8 @@ from tests.lessons.answers import LESSONS, assert_slip_is_named, assert_solved, 
 SLIPS = [  # the exercise, a part of its solution, a slip in its place, and words that must name the slip
     ("count_in_balls", "<= radius", "< radius", "exactly on the sphere"),
     ("count_in_balls", "queries, radius, counts)", "queries, float(int(radius)), counts)", "rounded to a whole number"),
+    ("count_in_balls", "<= radius", "<= 1.001 * radius", "just outside the sphere"),
+    ("count_in_pipe", "<= radius * radius", "<= 1.001 * radius * radius", "is wrong"),
     ("count_in_pipe", "xs[p] <= center", "xs[p] < center", "ends too soon"),
     ("count_in_pipe", "wp.lower_bound(xs, center[0] - radius)", "int(0)", "instructions a query"),
     ("neighbor_distances", "p >= 0", "p >= -1", "reads points[-1], an index that was computed as negative"),

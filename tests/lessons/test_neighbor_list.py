@@ -12,6 +12,10 @@ from gpulab.workbook.lessons.least_time import launches_in, least_seconds
 from gpulab.workbook.measure.timing import Measurement, Timings
 from tests.lessons.answers import assert_slip_is_named, assert_solved, run_cell
 
+LINEAR_SEARCH = """atom = int(0)
+    while ends[atom] <= slot:
+        atom += 1
+    owners[slot] = atom"""
 SLIPS = [  # the exercise, a part of its solution, a slip in its place, and words that must name the slip
     ("images_needed", "areas / box.det().abs()", "1 / box.norm(dim=1)", "vectors' lengths"),
     ("images_needed", "(cutoff *", "(round(cutoff) *", "is wrong"),
@@ -24,6 +28,7 @@ SLIPS = [  # the exercise, a part of its solution, a slip in its place, and word
     ("append_half_list", "slot += 1", "slot += 0", "no pair of the half list"),
     ("pair_owners", "slot + 1", "slot", "first end that is above"),
     ("pair_owners", "slot = wp.tid()", "slot = wp.tid() * 7919 % owners.shape[0]", "sectors per store request"),
+    ("pair_owners", "owners[slot] = wp.lower_bound(ends, slot + 1)", LINEAR_SEARCH, "Use a binary search"),
     ("soft_sphere_forces", "vector / distance", "vector", "divided by d"),
     ("soft_sphere_forces", "vector / distance", "vector / wp.max(distance, 1.0)", "is wrong"),
     ("soft_sphere_forces", "distance < cutoff", "distance > 0.0", "beyond the cutoff"),

@@ -192,9 +192,12 @@ def plot_dots(timings: Timings, baseline: str) -> Axes:
         axes.plot(places, medians, MARKERS[number % len(MARKERS)], color=color, label=label)
         bottoms, tops = medians - whiskers[0], medians + whiskers[1]
         axes.vlines(places, bottoms, tops, color="black", linewidth=0.8, zorder=3)
-        for place, median, top in zip(places, medians, tops, strict=True):
-            style: dict[str, Any] = {"ha": "center", "fontsize": 7.5, "rotation": 90}
-            axes.annotate(f"{median:.2f}", (place, top), (0, 7), textcoords="offset points", **style)
+        style: dict[str, Any] = {"ha": "center", "fontsize": 7.5, "rotation": 90, "textcoords": "offset points"}
+        for place, median, bottom, top in zip(places, medians, bottoms, tops, strict=True):
+            if median < 1:  # away from the baseline's line, and from the dots near it
+                axes.annotate(f"{median:.2f}", (place, bottom), (0, -7), va="top", **style)
+            else:
+                axes.annotate(f"{median:.2f}", (place, top), (0, 7), **style)
     for place in axes.get_xticks()[1::2]:
         axes.axvspan(place - 0.5, place + 0.5, color="#F2F2F2", zorder=0)
     axes.axhline(1, color="#777777", linewidth=0.8, zorder=1)

@@ -5,7 +5,7 @@ from functools import partial
 
 import torch
 
-from gpulab.workbook.measure.timing import Contenders
+from gpulab.workbook.measure.timing import Contenders, compare
 
 
 @torch.no_grad()
@@ -18,6 +18,13 @@ def all_distances(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
     for axis in range(1, a.shape[1]):
         distances.hypot_(a[:, axis, None] - b[:, axis])
     return distances
+
+
+def with_best_workers(search: Callable[..., object], points: torch.Tensor, *others: object) -> Callable[..., object]:
+    """A search by scipy, with the number of threads that is fastest on these inputs. -1 asks for every core."""
+    searches = {str(workers): partial(search, workers=workers) for workers in (1, torch.get_num_threads(), -1)}
+    timings = compare(given(searches, points, *others), points.device, repeats=3)
+    return searches[min(searches, key=lambda name: timings[name].median)]
 
 
 def given(searches: Mapping[str, Callable[..., object] | str], *inputs: object) -> Contenders:

@@ -19,6 +19,11 @@ def on_quarters(draw: Draw, reach: int, *shape: int) -> torch.Tensor:
     return draw.whole(-reach, reach + 1, *shape) / 4
 
 
+def on_or_just_under(draw: Draw, *radii: float) -> float:
+    """A radius that puts some points on the sphere, or just outside it."""
+    return draw.choice(*radii) - draw.choice(0, 0.0001)
+
+
 def padded_indices(draw: Draw, points: int, rows: int, cap: int) -> torch.Tensor:
     """Indices below `points`, and then -1 for any part of each row, from none of it to all."""
     padding = torch.arange(cap, device=draw.device) >= draw.whole(0, cap + 1, rows, 1)
@@ -31,6 +36,7 @@ def count_with_scipy(points: np.ndarray, queries: np.ndarray, radius: float) -> 
 
 def counting_slips(points: np.ndarray, queries: np.ndarray, radius: float) -> Slips:
     yield "A point exactly on the sphere counts: use <=.", count_with_scipy(points, queries, radius - 1e-6)
+    yield "A point just outside the sphere is counted.", count_with_scipy(points, queries, radius + 0.001)
     yield "A squared distance is compared with the radius itself.", count_with_scipy(points, queries, radius**0.5)
     yield "The radius is rounded to a whole number.", count_with_scipy(points, queries, int(radius))
     yield "A distance is compared with the square of the radius.", count_with_scipy(points, queries, radius**2)
@@ -47,7 +53,7 @@ class CountInBalls(KernelExercise):
         return {
             "points": on_quarters(draw, reach, points, 3),
             "queries": on_quarters(draw, reach, size, 3),
-            "radius": draw.choice(0.5, 0.75, 1.25, 1.5),
+            "radius": on_or_just_under(draw, 0.5, 0.75, 1.25, 1.5),
         }
 
     def threads_wanted(self, queries: torch.Tensor, **others: Any) -> int:
@@ -69,7 +75,7 @@ class CountInPipe(BareKernelExercise):
             "xs": torch.cat([points[:, 0], points.new_tensor([torch.inf])]),
             "points": points,
             "queries": in_the_pipe(min(size + 2, 64)),
-            "radius": draw.choice(0.5, 0.75, 1.25),
+            "radius": on_or_just_under(draw, 0.5, 0.75, 1.25),
         }
 
     def threads_wanted(self, queries: torch.Tensor, **others: Any) -> int:

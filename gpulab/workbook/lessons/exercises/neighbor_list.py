@@ -146,6 +146,8 @@ class PairOwners(KernelExercise):
     def budget(self, work: Counts, ends: torch.Tensor, total: int) -> Limits:
         advice = "With a thread for each atom, the lanes of a warp write far apart. Give each slot a thread."
         yield from coalesced_stores(work, total, 4, advice)
+        advice = "A thread that walks along `ends` makes the work quadratic. Use a binary search."
+        yield Limit("instructions for every 32 slots", 32 * work.instructions / total, advice, at_most=250)
 
 
 class SoftSphereForces(BareKernelExercise):

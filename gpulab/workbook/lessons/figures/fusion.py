@@ -25,7 +25,7 @@ BLUE, ORANGE, GREEN, PINK, SKY, RED, _, GRAY = COLORS
 KB = 1024
 # The most shared memory that one block can have, by NVIDIA's CUDA C++ Programming Guide.
 SHARED_BYTES = {"L4": 99 * KB, "RTX A6000": 99 * KB, "A100": 163 * KB, "H100": MOST_SHARED_BYTES}
-COUNTED = "Rows are counted on a small mesh in float16, and those of torch.compile by itself, as it fuses for a CPU."
+COUNTED = "Rows are counted on a small mesh in float16. torch.compile counts its own, as it fuses for a CPU."
 PREDICTED = "Times are predicted for 1.2M edges: torch's ops from their bytes, and our kernels by run.predict."
 STEPS = ["multiply", "gather\nand add", "ReLU", "multiply", "ReLU", "multiply", "norm", "add e"]
 
