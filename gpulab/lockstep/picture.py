@@ -10,6 +10,7 @@ from matplotlib.patches import Patch, Rectangle
 
 from gpulab.lockstep.counts import MOST_MOMENTS, KernelRecord, Load
 from gpulab.lockstep.machine.memory import SECTOR
+from gpulab.lockstep.machine.source_lines import SourceLine
 from gpulab.lockstep.warp_kernels.llvm import counted_in
 
 COLORS = ["#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#F0E442", "#444444"]  # Okabe and Ito's
@@ -27,6 +28,18 @@ def add_legend(axes: Axes, colors: dict[str, str]) -> None:
     axes.legend(patches, labels, loc="upper left", bbox_to_anchor=(0, -0.16), frameon=False, fontsize=8)
 
 
+def colors_of(lines: list[SourceLine]) -> dict[SourceLine, str]:
+    """For the commonest lines. Each gets the color of its number if that is free, and so keeps it between figures."""
+    commonest = sorted(sorted(set(lines), key=lambda line: (-lines.count(line), line))[: len(COLORS)])
+    files = [line.file for line in lines]
+    owners: dict[str, SourceLine] = {}
+    for line in sorted(commonest, key=lambda line: -files.count(line.file)):
+        owners.setdefault(COLORS[line.number % len(COLORS)], line)
+    owned = {line: color for color, line in owners.items()}
+    free = (color for color in COLORS if color not in owners)
+    return {line: owned.get(line) or next(free) for line in commonest}
+
+
 def draw_lanes(axes: Axes, record: KernelRecord, steps: slice) -> None:
     """A column for each instruction, in the color of its line of Python."""
     if not isinstance(steps, slice):
@@ -37,8 +50,7 @@ def draw_lanes(axes: Axes, record: KernelRecord, steps: slice) -> None:
         raise ValueError(f"steps must select some of the {len(everything):,} that were kept, got {steps}")
     moments = everything[steps]
     lines = [moment.line for moment in moments]
-    busiest = sorted(sorted(set(lines), key=lambda line: (-lines.count(line), line))[: len(COLORS)])
-    colors = dict(zip(busiest, COLORS, strict=False))
+    colors = colors_of(lines)
     image = np.ones((32, len(moments), 3))
     for column, moment in enumerate(moments):
         image[moment.lanes, column] = plt.matplotlib.colors.to_rgb(colors.get(moment.line, OTHER_LINES))

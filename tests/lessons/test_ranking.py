@@ -4,6 +4,7 @@ import torch
 from gpulab.lockstep import run_cuda
 from gpulab.workbook.exercises import check_ranking
 from gpulab.workbook.lessons.progress import solved
+from gpulab.workbook.measure.report import format_seconds
 from tests.lessons.answers import RANKINGS, run_cell, solution
 
 pytestmark = pytest.mark.usefixtures("cuda_compiler")
@@ -48,6 +49,17 @@ def test_only_the_right_kernel_with_the_right_reason_is_solved():
     assert solved() == {"gathers"}
 
 
+@pytest.mark.parametrize("faster, limit", [("far", "main memory"), ("near", "float64")])
+def test_a_wrong_answer_gets_the_times_of_each_rivals_largest_limits(faster, limit):
+    with pytest.raises(AssertionError) as caught:
+        check_ranking("gathers", RIVALS, "H100", 10_000, faster=faster, limit=limit)
+    for rival, bytes_each, half_lines in ("near", 8, 4), ("far", 36, 18):
+        memory, lines = 10_240_000 * bytes_each / 3350e9, 320_000 * half_lines / 132 / 1.98e9
+        assert f"{rival}: main memory {format_seconds(memory)}; 128-byte lines {format_seconds(lines)}" in str(
+            caught.value
+        )
+
+
 def test_launches_with_different_limits_still_have_a_right_reason(capsys):
     def mixed():
         gather(8)()
@@ -71,6 +83,7 @@ def test_equal_kernels_tie(capsys):
         (RIVALS, {"faster": "Near", "limit": "main memory"}, "faster must be one of .*neither"),
         (RIVALS, {"faster": "near", "limit": "memory"}, "limit must be one of .*main memory"),
         (RIVALS, {"faster": "near"}, "limit must be one of"),
+        (RIVALS, {"faster": "neither"}, "limit must be one of .*even in a tie"),
         ({"near": gather(1)}, {}, "two functions"),
         ({"near": gather(1), "torch": lambda: None}, {"faster": "near"}, "torch launches no kernel"),
     ],

@@ -18,6 +18,7 @@ SLIPS = [  # the exercise, a part of its solution, a slip in its place, and word
     ),
     ("rescale_rows", "float(wp.inf)", "float(0.0)", "starts from 0"),
     ("oscillate", "    v[i] = velocity\n", "", "not written back to v"),
+    ("oscillate", "range(steps)", "range(wp.max(steps, 1))", "steps = 0"),
     ("drift", "x.shape[0], threads", "x.shape[0], 64", "The smallest input that fails"),
     ("dipole", "blocks * wp.block_dim()", "256", "is wrong"),
     ("relax_red", "rows, columns = u.shape", "rows, columns = u.shape\n    u = u.clone()", "in place"),
@@ -95,6 +96,12 @@ def relax_red(u):
 check_exercise(relax_red)
 """
     with pytest.raises(AssertionError, match="(?s)right values.*active lanes.*should have a red cell"):
+        run_cell(tmp_path, cell)
+
+
+def test_lanes_that_go_down_the_columns_miss_the_budget(tmp_path):
+    cell = solution("relax_red").replace("row, k =", "k, row =").replace("(rows, columns // 2)", "(columns // 2, rows)")
+    with pytest.raises(AssertionError, match="(?s)right values.*sectors per load request.*along a row"):
         run_cell(tmp_path, cell)
 
 

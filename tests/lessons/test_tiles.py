@@ -68,6 +68,16 @@ SLIPS = [
     ("city_block_distances", "__syncthreads();\n    }", "}", "race"),
     ("city_block_distances", "a_tile[y][x] = b_tile[y][x] = 0;", "", "that is read was filled"),
     ("city_block_distances", "[32][33]", "[32][32]", "Counted bank conflicts"),
+    ("moving_mean", "float sum = 0;", "float sum;", "Write `float sum = 0;`"),
+    ("city_block_distances", "float sum = 0;", "float sum;", "Write `float sum = 0;`"),
+    ("decayed_amounts", "(n + 255) // 256", "16", "follow the input's shape"),
+    ("decayed_amounts", "(n + 255) // 256", "1024", "follow the input's shape"),
+    ("table_of_gaps", "(len(v) + 31) // 32, (len(u) + 7) // 8", "16, 16", "follow the input's shape"),
+    ("table_of_gaps", "(len(u) + 7) // 8", "32", "follow the input's shape"),
+    ("second_differences", "(columns + 31) // 32", "8", "follow the input's shape"),
+    ("moving_mean", "(len(out) + 255) // 256", "8", "follow the input's shape"),
+    ("add_transposed", "(rows + 31) // 32", "4", "follow the input's shape"),
+    ("city_block_distances", "start < depth;", "start < 128;", "follow the input's shape"),
 ]
 
 
@@ -100,6 +110,10 @@ MISSES = {
     "Three results need each value": with_body("second_differences", THREE_LOADS),
     "A few threads do nearly all the work": WHOLE_COLUMNS,
     "for every 256 terms": with_body("city_block_distances", NO_TILES),
+    "make the block 32 wide": solution("city_block_distances")
+    .replace("32", "16")
+    .replace("33", "17")
+    .replace("31", "15"),
 }
 
 
@@ -132,6 +146,23 @@ OTHER_ANSWERS = {
 def test_another_right_answer_passes(tmp_path, capsys, name):
     run_cell(tmp_path, OTHER_ANSWERS[name])
     assert f"{name}: correct" in capsys.readouterr().out
+
+
+def test_a_fixed_grid_passes_if_its_threads_loop(tmp_path, capsys):
+    body = """for (int i = blockIdx.x * 256 + threadIdx.x; i < n; i += gridDim.x * 256)
+        out[i] = amounts[i] * expf(-rates[i] * time);"""
+    run_cell(tmp_path, with_body("decayed_amounts", body).replace("(n + 255) // 256", "16"))
+    assert "decayed_amounts: correct" in capsys.readouterr().out
+
+
+def test_a_thread_may_make_32_second_differences_as_stated_but_not_64(tmp_path, capsys):
+    def walking(rows):
+        return re.sub(r"\b8\b", str(rows), solution("second_differences")).replace("rows + 7", f"rows + {rows - 1}")
+
+    run_cell(tmp_path, walking(32))
+    assert "second_differences: correct" in capsys.readouterr().out
+    with pytest.raises(AssertionError, match="warps at work"):
+        run_cell(tmp_path, walking(64))
 
 
 def test_the_two_suggested_changes_remove_rung_5s_conflicts_on_reading(tmp_path):

@@ -11,7 +11,9 @@ from gpulab.lockstep.counts import KernelRecord
 from gpulab.lockstep.machine.program import Program
 from gpulab.lockstep.machine.ptx import Reader
 from gpulab.lockstep.machine.scheduler import run_launch
+from gpulab.lockstep.machine.source_lines import SourceLine
 from gpulab.lockstep.machine.threads import Grid
+from gpulab.lockstep.picture import colors_of
 
 pytestmark = pytest.mark.usefixtures("cuda_compiler")
 
@@ -205,3 +207,10 @@ def test_the_picture_of_one_warp():
         run.draw("gather")
     with pytest.raises(ValueError, match=r"\['bins'\], got 'counts'"):
         run.draw("histogram", array="counts")
+
+
+def test_a_line_keeps_its_color_beside_other_lines():
+    lines = [SourceLine("cell", number) for number in range(20)]
+    few, many = colors_of(lines[4:7]), colors_of(lines[2:7] + lines[12:15])
+    assert few.items() <= many.items()
+    assert len(set(many.values())) == len(many) == 8

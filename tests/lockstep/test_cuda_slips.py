@@ -92,6 +92,51 @@ def test_what_compiles_but_cannot_work_is_refused(source, message):
         run(source)
 
 
+LOOP = "for (int k = 0; k < n; k++)"
+
+
+@pytest.mark.parametrize(
+    ("body", "cure"),
+    [
+        (f"float s; {LOOP} s += b[k]; *a = s / n;", "float s = 0;"),
+        (f"if (n) {{ float x = *b, s; {LOOP} s = s + x; *a = s; }}", "float s = 0;"),
+        (f"float top; {LOOP} top = fmaxf(top, b[k]); *a = top;", "float top = 0;"),
+        (f"int count; {LOOP} if (b[k] > 0) count++; *a = count;", "int count = 0;"),
+        (f"float sums[2]; {LOOP} sums[k % 2] += b[k]; *a = sums[0];", "float sums[2] = {};"),
+    ],
+)
+def test_a_sum_with_no_first_value_is_refused(body, cure):
+    with pytest.raises(ValueError, match="before its value is set\n +line 4 of") as caught:
+        run(kernel(body))
+    assert f"Write `{cure}`" in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("body", "above"),
+    [
+        (f"float s; s = 0; {LOOP} s += b[k]; *a = s;", ""),
+        (f"float s; {LOOP} if (k) s += b[k]; else s = b[k]; *a = s;", ""),
+        (f"float s; {LOOP} if (k) s += b[k]; else start(s); *a = s;", "__device__ void start(float& x) { x = 1; }"),
+        (f"float s[1]; {LOOP} if (k) s[0] += 1; else *s = 1; *a = s[0];", ""),
+        (f"float s; START; {LOOP} s += b[k]; *a = s;", "#define START s = 0"),
+        ("Sum sum{}; sum.add(); *a = sum.s;", "struct Sum { float s; __device__ void add() { s += 1; } };"),
+        (f"{{ float s; }} float s = 0; {LOOP} s += b[k]; *a = s;", ""),
+    ],
+)
+def test_a_sum_that_gets_its_first_value_elsewhere_is_not(body, above):
+    with lockstep():
+        run_cuda(kernel(body, above), "fill", 1, 1, out := torch.zeros(1), torch.ones(4), 1)
+    assert out == 1
+
+
+@pytest.mark.parametrize("kind, first", [("float", torch.nan), ("int", -1)])
+def test_an_unset_sum_that_is_not_refused_does_not_start_from_zero(kind, first):
+    body = f"{kind} s; {LOOP} s += ({kind})b[k]; atomicAdd(a, s);"  # by the text alone, a call might set it
+    with lockstep():
+        run_cuda(kernel(body), "fill", 1, 1, out := torch.zeros(1), torch.ones(4), 4)
+    assert out.item() == pytest.approx(first + 4, nan_ok=True)
+
+
 def test_missing_headers_name_their_package(monkeypatch):
     monkeypatch.setattr(headers, "WHEELS", [])
     with pytest.raises(CompileError, match="pip install nvidia-cuda-runtime"):

@@ -262,3 +262,11 @@ def test_a_spin_lock_held_by_a_thread_a_warp_or_a_block(team):
 )
 def test_a_variable_has_the_name_that_it_was_declared_with(symbol, name):
     assert declared_name(symbol) == name
+
+
+@pytest.mark.parametrize(
+    "blocks, threads, cure", [(1, 2, "put a barrier between"), (2, 1, "No barrier can order two blocks")]
+)
+def test_a_barrier_is_suggested_only_within_a_block(blocks, threads, cure):
+    with lockstep(), pytest.raises(RuntimeError, match=cure):
+        run_cuda("__global__ void one(int* out) { *out = 1; }", "one", blocks, threads, ints(1))

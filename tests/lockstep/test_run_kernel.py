@@ -119,13 +119,13 @@ def test_a_missing_or_fractional_thread_count_is_named(args):
 SOLUTION = solution("count_in_balls")
 RACE = """@wp.kernel
 def count_all(points: wp.array[wp.vec3], queries: wp.array[wp.vec3], radius: float, counts: wp.array[int]):
-    for q in range(queries.shape[0]):
-        if wp.length_sq(points[wp.tid()] - queries[q]) <= radius * radius:
-            counts[q] = counts[q] + 1
+    q, p = wp.tid()
+    if wp.length_sq(points[p] - queries[q]) <= radius * radius:
+        counts[q] = counts[q] + 1
 
 def count_in_balls(points, queries, radius):
     counts = torch.zeros(len(queries), dtype=torch.int32, device=queries.device)
-    run_kernel(count_all, len(points), points, queries, radius, counts)
+    run_kernel(count_all, (len(queries), len(points)), points, queries, radius, counts)
     return counts
 check_exercise(count_in_balls)"""
 ADD = """@wp.func
@@ -151,7 +151,7 @@ CELLS = {
     "atomic": RACE.replace("counts[q] = counts[q] + 1", "wp.atomic_add(counts, q, 1)"),
     "overrun": SOLUTION.replace("count_all, len(queries)", "count_all, len(points)"),
     "int64": SOLUTION.replace("dtype=torch.int32", "dtype=torch.int64"),
-    "endless": SOLUTION.replace("for p in range(points.shape[0]):", "p = int(0)\n    while count < 9:"),
+    "endless": SOLUTION.replace("for p in range(points.shape[0]):", "p = int(0)\n    while count != -1:"),
     "constant": SOLUTION.replace("count = int(0)", "count = 0"),
     "called": SOLUTION.replace("run_kernel(count_all, len(queries), ", "count_all("),
     "vector": SOLUTION.replace("wp.length_sq(", "("),
@@ -185,11 +185,11 @@ def shown(cuda_compiler):
 @pytest.mark.parametrize(
     "cell, message",
     [
-        ("race", r"thread \d+ writes counts\[\d+\] in a race with thread \d+.*\n +line 5 of its cell: counts\[q\] ="),
+        ("race", r"thread \(.*\) writes counts\[\d+\] in a race with thread \(.*\n +line 5 of its cell: counts\[q\] ="),
         ("overrun", r"reads queries\[(\d+)\], out of bounds: queries has shape \(\1,\)\n +line 6 of its cell: if"),
         ("moved overrun", "line 8 of its cell: if"),
         ("int64", "`counts`.*torch.int32, got a tensor of torch.int64"),
-        ("endless", "still in a loop.*\n.*while count < 9"),
+        ("endless", "still in a loop.*\n.*while count != -1"),
         ("called", "use wp.launch"),
     ],
 )

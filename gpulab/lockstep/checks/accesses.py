@@ -49,16 +49,23 @@ def check_race(lanes: Lanes, part: Part, offsets: np.ndarray, width: int, access
         place = region.describe(offset % region.copy_bytes if region.copy_bytes else offset)
         fault = f"{access.verb} {place} in a race with {launch.grid.name_of(race.other_thread)}, which {other.verb} it"
         other_line = "" if other.line == access.line else f"\n    {other.line}"
+        thread, block_size = threads[race.position] + lanes.wave.first_thread, launch.grid.padded_block
+        in_one_block = thread // block_size == race.other_thread // block_size
         raise RuntimeError(
             f"{lanes.wave.report(threads[race.position], fault, access.line)}{other_line}\n"
-            f"On a GPU either may come first. {advice(launch.races, access, other)}"
+            f"On a GPU either may come first. {advice(launch.races, access, other, in_one_block)}"
         )
 
 
-def advice(races: RaceFinder, access: Access, other: Access) -> str:
+def advice(races: RaceFinder, access: Access, other: Access, in_one_block: bool) -> str:
     if {access.kind, other.kind} == {"read", "atomic"}:
         return "Use the value that the atomic returns, or read in another launch. Within a block, a barrier will do."
     cure = "Give each thread a place of its own, use an atomic, or put a barrier between the two."
+    if not in_one_block:
+        cure = (
+            "Give each thread of the whole launch a place of its own, or use an atomic. "
+            "No barrier can order two blocks."
+        )
     if any(earlier.may_lock for earlier in races.accesses):
         cure += (
             "\nA lock or a flag orders threads only if an atomic sets it, after a fence such as __threadfence(), "

@@ -16,6 +16,7 @@ from gpulab.lockstep.cuda_c.lost_assignments import lost_assignment
 from gpulab.lockstep.cuda_c.signature import QUESTION, Parameter, entry_in, parameters_of
 from gpulab.lockstep.cuda_c.slips import check_source, explained, not_a_kernel
 from gpulab.lockstep.cuda_c.source import LAUNCHER, MAIN, Source
+from gpulab.lockstep.cuda_c.unset_sums import check_sums
 from gpulab.lockstep.machine.program import Program
 from gpulab.lockstep.machine.ptx import ARCHITECTURE, Reader, Variable
 from gpulab.lockstep.machine.source_lines import SourceLine, assign_lines, files_in, quoting
@@ -64,6 +65,7 @@ def kernel_in(source: Source, architecture: int) -> Kernel:
     if (entry := entry_in(ptx)) is None:
         raise not_a_kernel(source, ptx)
     check_source(source)
+    check_sums(source)
     paths = files_in(ptx).items()
     files = {number: name for number, path in paths for name in source.files if Path(path).match(name)}
     start = re.search(rf"\.entry {re.escape(entry)}\([^;{{]*{{(?s:.*?)\.loc\s+(\d+) (\d+)", ptx)

@@ -42,7 +42,9 @@ CURES = {
     r"integral or (unscoped )?enum type": "An index, and each side of `%`, must be an integer. For floats, use fmodf.",
     r"(\w+ \*)\" (is incompatible|cannot be)": "The types differ. For a pointer `a`, a value is `a[i]`, at `&a[i]`.",
     r'function "atomic\w+"': "An atomic takes a pointer, and a value of the same type: `atomicAdd(&total[0], 1.0f)`.",
-    r'"(\w+)" is used before its value is set': r"C does not start a variable at zero. Give `\1` a first value.",
+    r'"(\w+)" is used before its value is set': (
+        r"C does not start a variable at zero. Give `\1` a first value, as in `float \1 = 0;`."
+    ),
     r"has no effect": "Assign with one `=`. An array takes one index: `a[i * n + j]`, and not `a[i, j]`.",
     r"missing return statement": "Every way through the function must end in a `return`.",
     r'expected a ";"': "A semicolon is missing.",

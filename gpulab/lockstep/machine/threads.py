@@ -96,6 +96,8 @@ class Wave:
         """Made on first use: most registers never outlive a few instructions."""
         if name not in self.registers:
             self.registers[name] = np.zeros(len(self.alive), self.register_types[name])
+            if name.startswith(("%f", "%r")):  # NaN or -1, since zero would hide a sum with no first value
+                self.registers[name].view(np.uint8).fill(0xFF)
         return self.registers[name]
 
     def name_of(self, thread: int) -> str:

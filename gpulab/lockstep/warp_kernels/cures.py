@@ -29,6 +29,7 @@ REWORDINGS = {  # applied in turn
     r"^`iter_next` cannot take \((.*)\)": r"a `for` cannot go over \1",
     r"^`extract` cannot take \((\w+), .*": r"it indexes a value of type \1",
     r"^`array_store` cannot take .*|^Expected to call `address\(\)`.*": "an array's index must be an int",
+    r"^`atomic_\w+` cannot take \(array\w*\[\w+\], (?:int32, )*float\d+, .*": "an array's index must be an int",
     r"^Could not find function (\S+) as a built-in.*": r"`\1` is not a function that a kernel can call",
     r"^Referencing undefined symbol: (\w+)": r"`\1` is not defined",
     r"^Invalid external reference type: (.*)": r"it uses a Python object from outside the kernel, of type \1",
@@ -66,10 +67,12 @@ CURES = {
     r"\A(?:it mixes int32 and float32\n(\w+) (?:[-+*/]=|= .*\b\1\b))(?s:.*?)\n\1 = (?:int\()?(-?\d+)\)?(?: *#.*)?\n": (
         r"`\1` starts as an int, and a variable keeps its type. Start it with `\1 = float(\2.0)`."
     ),
-    r"\Aa loop changes `(\w+)`.*\n.*(?s:.*?)\n\1 = (-?\d+)(?: *#.*)?\n": r"Start it with `\1 = int(\2)`.",
-    r"\Aa loop changes `(\w+)`.*\n.*(?s:.*?)\n\1 = (True|False)": r"Start it with `\1 = bool(\2)`.",
-    r"\Aa loop changes `(\w+)`.*\n.*(?s:.*?)\n\1 = (-?[\d.][\w.+-]*|-?\w+\.inf)": r"Start it with `\1 = float(\2)`.",
-    r"\Aa loop changes `(\w+)`": r"Give it a type where you first set it, as in `\1 = int(0)` or `\1 = float(0.0)`.",
+    r"\Aa loop changes `(\w+)`.*\n.*(?s:.*?)\n\1 ?= ?(-?\d+)(?: *#.*)?\n": r"Start it with `\1 = int(\2)`.",
+    r"\Aa loop changes `(\w+)`.*\n.*(?s:.*?)\n\1 ?= ?(True|False)": r"Start it with `\1 = bool(\2)`.",
+    r"\Aa loop changes `(\w+)`.*\n.*(?s:.*?)\n\1 ?= ?(-?[\d.][\w.+-]*|-?\w+\.inf)": (
+        r"Start it with `\1 = float(\2)`."
+    ),
+    r"\Aa loop changes `(\w+)`": r"Give its first value a type, as in `\1 = int(...)` or `\1 = float(...)`.",
     r"\A`(\w+)` is int32, and cannot become float32": r"A variable keeps its type. Start it as in `\1 = float(0.0)`.",
     r"\A`\w+` is \w+, and cannot become": "A variable keeps its type. Use a new name for the new value.",
     r"\Aa value is \w+ in one branch": "Give it one type in both. A plain `0` is an int, and `0.0` a float.",
@@ -90,12 +93,16 @@ CURES = {
     r"\A.*\bshape\b[),\n]|\A`(\w+\.shape|size|numel|ndim)` is not": "An array's length is `a.shape[0]`.",
     r"\A`len` cannot": "`len` takes an array, or a vector. Leave out the index.",
     r"\A.*cannot be unpacked": "Take its parts one by one, with `[0]` and `[1]`.",
-    # Vectors, and whole arrays.
+    # Tiles, vectors, and whole arrays.
+    r"\A.*\btile\(shape=\(1,\)": "That is a tile of one number. Take it out with `[0]`, as in `wp.tile_sum(t)[0]`.",
     r"\A`atomic_(\w+)` cannot": r"Pass the array and the index apart, as in `wp.atomic_\1(a, i, value)`.",
     r"\A(?:`(?:add|sub|mul|div|\*\*)` cannot|it compares|it stores).*array\d?d?\[": BY_ELEMENT,
     r"\Ait compares.*vec": "Compare numbers: a length, as in `wp.length(v) < radius`, or one part, as in `v[0] < x`.",
     r"\Ait uses .* as true or false|\A`not` cannot": "Test a number, as in `wp.length(v) > 0.0` or `v[0] > 0.0`.",
     r"\A`(mul|div)` cannot take \(vec\w+, vec": r"Write `wp.cw_\1(u, v)` to go part by part, or `wp.dot(u, v)`.",
+    r"\A`(?:add|sub)` cannot take \(\w+32, (vec\d)\)\n(\w+) ?(?:[-+]=|= ?\2\b)": (
+        r"`\2` starts as a number, and a variable keeps its type. Start it with `\2 = wp.\1(0.0)`."
+    ),
     r"\A`(add|sub)` cannot take.*vec": "Make the number a vector: `wp.vec3(x)` holds it three times.",
     r"\A`\*\*` cannot take \(vec": "The squared length is `wp.length_sq(v)`, and the squared parts `wp.cw_mul(v, v)`.",
     r"\Ait stores \w+ in an array of vec|\Ait stores tuple": "Make a vector, as in `wp.vec3(x, y, z)`.",

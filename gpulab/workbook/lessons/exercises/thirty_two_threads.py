@@ -83,6 +83,8 @@ class RelaxRed(KernelExercise):
         yield Limit("active lanes, in percent", 100 * work.active_lanes, f"Lanes sit idle. {advice}", at_least=85)
         requests = work.load_requests / (u.numel() / 2 / 32)
         yield Limit("load requests for every 32 red cells", requests, f"Four loads are enough. {advice}", at_most=5)
+        advice = "The lanes of a warp differ in the last index of wp.tid(), so let that run along a row."
+        yield coalesced_loads(work, advice)._replace(at_most=10)  # only every other cell is wanted
 
 
 class Dipole(BareKernelExercise):
@@ -170,12 +172,13 @@ class RescaleRows(BareKernelExercise):
 
 
 class Oscillate(BareKernelExercise):
-    sizes = (1, 2, 33, 512)
+    sizes = (1, 2, 3, 33, 512)
     changes = ("x", "v")
 
     def inputs(self, draw: Draw, size: int) -> Inputs:
         x, v = draw.uniform(-5, 5, 2, size)
-        return {"x": x, "v": v, "dt": draw.number(0.1, 0.6), "steps": min(size, int(draw.whole(5, 30)))}
+        steps = 0 if size == 3 else min(size, int(draw.whole(5, 30)))
+        return {"x": x, "v": v, "dt": draw.number(0.1, 0.6), "steps": steps}
 
     def call(self, answer: Any, x: torch.Tensor, v: torch.Tensor, dt: float, steps: int) -> Any:
         run_kernel(answer, len(x), x, v, dt, steps)

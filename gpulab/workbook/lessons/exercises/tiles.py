@@ -3,7 +3,7 @@
 Budgets are counted at the largest size, whose rows fill whole warps. So the size before it has the awkward shapes.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,11 +14,13 @@ from scipy.spatial.distance import cdist
 from gpulab.layers.torch_internals import TorchDispatchMode
 from gpulab.lockstep import Counts
 from gpulab.workbook.lessons.exercises.budgets import Limit, Limits, coalesced_loads, coalesced_stores, requests_for
+from gpulab.workbook.lessons.exercises.check import try_once
 from gpulab.workbook.lessons.exercises.exercise import Draw, Inputs, Slips
 from gpulab.workbook.lessons.exercises.kernel_exercise import KernelExercise
 from gpulab.workbook.lessons.exercises.rules import BrokenRule, tensors_in
 
 ALONG_ROWS = "The lanes of a warp differ in threadIdx.x, so let that choose the column."
+LONG = 1100  # more than a block has threads
 
 
 class RearrangingWatcher(TorchDispatchMode):
@@ -34,17 +36,33 @@ class RearrangingWatcher(TorchDispatchMode):
 class CudaExercise(KernelExercise):
     tolerance = 1e-4  # for sums in any order, and for the fast `__expf`
     dtypes = (torch.float32,)
-    cause_of_nan = "as when the grid is too small, or a guard too strict"
+    cause_of_nan = "as when the grid is too small, a guard too strict, or a sum has no first value"
 
     def call(self, answer: Any, *args: Any, **inputs: Any) -> Any:
         with RearrangingWatcher():
             return answer(*inputs.values())
 
+    def long_inputs(self, draw: Draw, length: int) -> Iterator[Inputs]:
+        """One for each axis, which is long while the others are short."""
+        yield self.inputs(draw, length)
+
+    def examine(self, answer: Any, *args: Any, **inputs: Any) -> None:
+        """A grid of fixed size is as large for the smallest input as for any. So try inputs that are longer still."""
+        draw = Draw(0, torch.device("cpu"))
+        smallest = try_once(self, answer, self.inputs(draw, self.sizes[0]), in_lockstep=True, warns=False)
+        assert smallest is not None
+        for long in self.long_inputs(draw, smallest.total.threads + LONG):
+            try:
+                try_once(self, answer, long, in_lockstep=True, warns=False)
+            except AssertionError as error:
+                advice = "Shorter inputs were right. Do the grid and every loop follow the input's shape?"
+                raise AssertionError(f"{error}\n{advice}") from None
+
 
 class TileExercise(CudaExercise):
     cause_of_nan = (
         "in the output or in a tile. Check that the tile is `__shared__`, that all of it that is read was filled, "
-        "and the order of its indices"
+        "the order of its indices, and that each sum has a first value"
     )
 
 
@@ -55,7 +73,10 @@ def two_sides(draw: Draw, size: int) -> tuple[int, int]:
 
 
 def no_bank_conflicts(work: Counts) -> Limit:
-    advice = "A warp goes down a column of a tile, whose values share banks. Give the tile's rows an odd length."
+    advice = (
+        "If a warp goes down a column of a tile, whose values share banks, give the tile's rows an odd length. "
+        "If they have one, make the block 32 wide: in a narrower one a warp spans several rows, whose banks overlap."
+    )
     return Limit("bank conflicts", work.bank_conflicts, advice, at_most=0)
 
 
@@ -84,6 +105,10 @@ class TableOfGaps(CudaExercise):
         rows, columns = two_sides(draw, size)
         return {"u": draw.uniform(-5, 5, rows), "v": draw.uniform(-5, 5, columns)}
 
+    def long_inputs(self, draw: Draw, length: int) -> Iterator[Inputs]:
+        for rows, columns in (2, length), (length, 2):
+            yield {"u": draw.uniform(-5, 5, rows), "v": draw.uniform(-5, 5, columns)}
+
     def expected(self, u: np.ndarray, v: np.ndarray) -> np.ndarray:
         return cdist(u[:, None], v[:, None])
 
@@ -109,6 +134,10 @@ class SecondDifferences(CudaExercise):
             rows *= 8  # so tall that a thread for each whole column is too few
         return {"u": draw.uniform(-9, 9, rows + 2, columns)}
 
+    def long_inputs(self, draw: Draw, length: int) -> Iterator[Inputs]:
+        for rows, columns in (2, length), (length, 2):
+            yield {"u": draw.uniform(-9, 9, rows + 2, columns)}
+
     def expected(self, u: np.ndarray) -> np.ndarray:
         return np.diff(u, 2, axis=0)
 
@@ -119,7 +148,7 @@ class SecondDifferences(CudaExercise):
         yield "The middle value is overwritten before it is handed on to the upper one.", above - 2 * u[1:-1] + u[2:]
 
     def threads_wanted(self, u: torch.Tensor) -> int:
-        return u[2:].numel() // 8
+        return u[2:].numel() // 8  # a quarter of these will do, which is the exercise's 32 results for each thread
 
     def budget(self, work: Counts, u: torch.Tensor) -> Limits:
         yield coalesced_loads(work, ALONG_ROWS)
@@ -156,6 +185,10 @@ class AddTransposed(TileExercise):
         rows, columns = two_sides(draw, size)
         return {"a": draw.uniform(-9, 9, rows, columns), "b": draw.uniform(-9, 9, columns, rows)}
 
+    def long_inputs(self, draw: Draw, length: int) -> Iterator[Inputs]:
+        for rows, columns in (2, length), (length, 2):
+            yield {"a": draw.uniform(-9, 9, rows, columns), "b": draw.uniform(-9, 9, columns, rows)}
+
     def expected(self, a: np.ndarray, b: np.ndarray) -> np.ndarray:
         return a + b.T
 
@@ -180,6 +213,10 @@ class CityBlockDistances(TileExercise):
         rows, columns = two_sides(draw, size)
         depth = 2 * size if size == self.sizes[-1] else size + draw.choice(2, 4, 7)
         return {"a": draw.uniform(-3, 3, rows, depth), "b": draw.uniform(-3, 3, columns, depth)}
+
+    def long_inputs(self, draw: Draw, length: int) -> Iterator[Inputs]:
+        for rows, columns, depth in (2, 3, LONG), (2, length, 3), (length, 2, 3):
+            yield {"a": draw.uniform(-3, 3, rows, depth), "b": draw.uniform(-3, 3, columns, depth)}
 
     def expected(self, a: np.ndarray, b: np.ndarray) -> np.ndarray:
         return cdist(a, b, "cityblock")

@@ -84,7 +84,7 @@ def show_occupancy(launches: Sequence[Launch], workload: str) -> None:
         axes.bar(range(PROCESSORS), warps, color=color_of(launch.name))
         axes.set_title(
             f"{literal(launch.name)}: {launch.blocks:,} blocks of {launch.block_dim} threads\n"
-            f"{np.count_nonzero(warps)} processors busy, {warps.mean() / MOST_WARPS:.0%} of all places filled"
+            f"{np.count_nonzero(warps)} processors have a block, {warps.mean() / MOST_WARPS:.0%} of places filled"
         )
         axes.set(xlabel="processor", xlim=(-1, PROCESSORS), ylim=(0, MOST_WARPS), yticks=range(0, MOST_WARPS + 1, 16))
         axes.grid(visible=False)
