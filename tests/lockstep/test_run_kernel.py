@@ -174,10 +174,11 @@ CELLS = {
 
 
 @pytest.fixture(scope="module")
-def shown(cuda_compiler):
+def shown(cuda_compiler, tmp_path_factory):
     """What the reader sees under each cell, all run in turn in one kernel."""
     notebook = nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, CELLS.values())))
-    nbclient.execute(notebook, timeout=300, allow_errors=True)
+    folder = tmp_path_factory.mktemp("reader")  # where the checker records what was solved
+    nbclient.execute(notebook, cwd=folder, timeout=300, allow_errors=True)
     texts = ("\n".join(o.get("text") or "\n".join(o.get("traceback", [])) for o in c.outputs) for c in notebook.cells)
     return dict(zip(CELLS, (re.sub(r"\x1b\[[\d;]*m", "", text) for text in texts), strict=True))
 
