@@ -109,13 +109,17 @@ def check_structure(old: Mapping[str, Any], new: Mapping[str, Any]) -> None:
             raise AssertionError(f"{name} is {texts[0]} before, and {texts[1]} after")
 
 
+def tiny_among(sizes: Mapping[str, float]) -> set[str]:
+    greatest = max(sizes.values(), default=0)
+    return {name for name, size in sizes.items() if size < ROUNDING * greatest}
+
+
 def vanishing_gradients(
     parts: Mapping[str, Any], expected: Mapping[str, np.ndarray], gradients: list[torch.Tensor]
 ) -> dict[str, float]:
     """Those that are zero but for rounding, as a bias's before a BatchNorm is, each with the size to judge it by."""
     sizes = {name: largest(expected[name]) for name in expected if any(parts[name] is grad for grad in gradients)}
-    greatest = max(sizes.values(), default=0)
-    return {name: greatest for name, size in sizes.items() if size < ROUNDING * greatest}
+    return dict.fromkeys(tiny_among(sizes), max(sizes.values(), default=0))
 
 
 def check_values(actual: Mapping[str, np.ndarray], expected: Mapping[str, np.ndarray], tolerance: float) -> float:
@@ -126,7 +130,7 @@ def check_values(actual: Mapping[str, np.ndarray], expected: Mapping[str, np.nda
         if np.isnan(actual[name]).any():
             raise AssertionError(f"{name} holds NaN after, and none before")
     differences = {name: relative_difference(actual[name], expected[name]) for name in expected}
-    tiny = {name for name in expected if largest(expected[name]) < ROUNDING * max(map(largest, expected.values()))}
+    tiny = tiny_among({name: largest(values) for name, values in expected.items()})
     for name in sorted(differences, key=lambda name: (name in tiny, -differences[name])):
         is_exact = all(values[name].dtype.kind in "biu" for values in (actual, expected))
         try:
