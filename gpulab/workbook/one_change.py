@@ -36,10 +36,10 @@ class Change(ShownAsTable):
 
     @property
     def verdict(self) -> str:
-        before, after = self.timings["before"].quartiles, self.timings["after"].quartiles
-        if after[1] < before[0]:
+        before, after = self.timings["before"], self.timings["after"]
+        if after.beats(before):
             return "faster"
-        return "slower" if before[1] < after[0] else "no clear difference"
+        return "slower" if before.beats(after) else "no clear difference"
 
     def summary(self) -> str:
         speed = {
@@ -56,8 +56,7 @@ class Change(ShownAsTable):
         rows = []
         for name, breakdown in self.breakdowns.items():
             times = self.timings[name]
-            spread = " to ".join(map(format_seconds, times.quartiles))
-            rows.append([name, format_seconds(times.median), spread, breakdown.reads_back])
+            rows.append([name, format_seconds(times.median), times.middle_half(), breakdown.reads_back])
         caption = f"Measured on {self.timings.hardware}, without the profiler."
         return Table(["", "median", "middle half", "host waits, counted"], rows, caption)
 

@@ -27,6 +27,12 @@ class Dot(NamedTuple):
     spread: tuple[float, float] | None = None
 
 
+class Panel(NamedTuple):
+    title: str
+    dots: Mapping[str, Dot]
+    missing: str  # what a rung without a dot says
+
+
 def show_ladder(
     timings: Timings,
     runs: Mapping[str, Run],
@@ -59,7 +65,10 @@ def show_ladder(
 
     items = item.removesuffix("y") + "ies" if item.endswith("y") else item + "s"
     method = f"Measured on {timings.hardware}. Predicted for {predict_for:,} {items}, from lockstep's counts."
-    draw_ladder(timings, predicted)
+    panels = [
+        Panel(f"Predicted for the {card}, and its limit", dots, NOT_PREDICTED) for card, dots in predicted.items()
+    ]
+    draw_panels(timings.names, [measured_panel(timings, "not timed"), *panels], width=11)
     show(f"{caption} Further left is better. {method} {WHISKERS}".strip())
 
     header = ["rung", "measured", "middle half", f"instructions per {item}", "active lanes", f"sectors per {item}"]
@@ -72,16 +81,17 @@ def show_ladder(
     return Table(header, rows, method)
 
 
-def draw_ladder(timings: Timings, predicted: Mapping[str, Mapping[str, Dot]]) -> None:
-    names = timings.names
-    first, *others = plt.subplots(1, 1 + len(predicted), figsize=(11, 1.8 + 0.46 * len(names)), sharey=True)[1]
-    measured = {m.name: Dot(m.median, spread=m.quartiles) for m in timings.measurements if m.status == "ok"}
-    draw_dots(first, names, measured, "not timed")
-    first.set(title="Measured here", ylim=(len(names) - 0.4, -0.6))
-    first.set_yticks(range(len(names)), map(literal, names))
-    for axes, (card, dots) in zip(others, predicted.items(), strict=True):
-        draw_dots(axes, names, dots, NOT_PREDICTED)
-        axes.set_title(f"Predicted for the {card}, and its limit")
+def measured_panel(timings: Timings, missing: str) -> Panel:
+    dots = {m.name: Dot(m.median, spread=m.quartiles) for m in timings.measurements if m.status == "ok"}
+    return Panel("Measured here", dots, missing)
+
+
+def draw_panels(names: list[str], panels: list[Panel], width: float) -> None:
+    figure = plt.subplots(1, len(panels), figsize=(width, 1.8 + 0.46 * len(names)), sharey=True)[0]
+    for axes, (title, dots, missing) in zip(figure.axes, panels, strict=True):
+        draw_dots(axes, names, dots, missing)
+        axes.set(title=title, ylim=(len(names) - 0.4, -0.6))
+        axes.set_yticks(range(len(names)), map(literal, names))
 
 
 def draw_dots(axes: Axes, names: list[str], dots: Mapping[str, Dot], missing: str) -> None:
@@ -111,8 +121,7 @@ def draw_dots(axes: Axes, names: list[str], dots: Mapping[str, Dot], missing: st
 def time_cells(rung: Measurement) -> list[str]:
     if math.isnan(rung.median):
         return [rung.status, ""]
-    spread = " to ".join(map(format_seconds, rung.quartiles)) if len(rung.seconds) > 1 else "one run"
-    return [format_seconds(rung.median), spread]
+    return [format_seconds(rung.median), rung.middle_half()]
 
 
 def count_cells(counts: Counts, items: int) -> list[str]:
@@ -131,9 +140,9 @@ def verdict(timings: Timings, name: str, rivals: Iterable[str]) -> str:
         return f"{name} was not timed: {rung.reason or rung.status}"
     results = []
     for rival in (timings[other] for other in rivals if timings[other].status == "ok"):
-        if rung.quartiles[1] < rival.quartiles[0]:
+        if rung.beats(rival):
             results.append(f"beats {rival.name} ({rival.median / rung.median:.2f}x as fast)")
-        elif rival.quartiles[1] < rung.quartiles[0]:
+        elif rival.beats(rung):
             results.append(f"loses to {rival.name} ({rung.median / rival.median:.2f}x as slow)")
         else:
             results.append(f"ties with {rival.name}")

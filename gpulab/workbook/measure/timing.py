@@ -43,6 +43,13 @@ class Measurement:
         low, high = np.percentile(self.seconds if self.status == "ok" and self.seconds else [np.nan], [25, 75])
         return float(low), float(high)
 
+    def middle_half(self) -> str:
+        return " to ".join(map(format_seconds, self.quartiles)) if len(self.seconds) > 1 else "one run"
+
+    def beats(self, other: "Measurement") -> bool:
+        """Both ran, and its middle half lies wholly below the other's."""
+        return self.quartiles[1] < other.quartiles[0]
+
 
 @dataclass(repr=False)
 class Timings(ShownAsTable):
@@ -70,9 +77,8 @@ class Timings(ShownAsTable):
                 rows.append([m.workload, m.name, m.status, "", "", "", m.reason])
                 continue
             speed_up = baselines.setdefault((m.workload, m.size), m.median) / m.median
-            spread = " to ".join(map(format_seconds, m.quartiles)) if len(m.seconds) > 1 else "one run"
             peak = "" if m.peak_bytes is None else format_bytes(m.peak_bytes)
-            rows.append([m.workload, m.name, format_seconds(m.median), spread, f"{speed_up:.2f}x", peak, ""])
+            rows.append([m.workload, m.name, format_seconds(m.median), m.middle_half(), f"{speed_up:.2f}x", peak, ""])
         header = ["workload", "contender", "median", "middle half", "speed-up", "peak memory", "why not"]
         used = [column for column in range(len(header)) if any(row[column] for row in rows)]
         caption = f"Measured on {self.hardware}."

@@ -14,7 +14,7 @@ from gpulab.lockstep.run import Run
 from gpulab.lockstep.tables import Table
 from gpulab.workbook.drawing.colors import COLORS
 from gpulab.workbook.drawing.plots import WHISKERS, draw_arrow, literal, log_axes, show
-from gpulab.workbook.lessons.ladder import CARDS, ONLY_BYTES, Dot, draw_dots
+from gpulab.workbook.lessons.ladder import CARDS, ONLY_BYTES, Dot, Panel, draw_panels, measured_panel
 from gpulab.workbook.measure.report import format_seconds
 from gpulab.workbook.measure.timing import Timings
 
@@ -94,21 +94,16 @@ def show_rungs(rungs: Mapping[str, Rung]) -> None:
 
 def show_ranking(rungs: Mapping[str, Rung], timings: Timings | None, refuses_a_t4: str) -> None:
     """As `show_ladder` does, for rungs that are part torch and part kernel, and that only a GPU can time."""
-    names, panels = list(rungs), {}
+    names, panels = list(rungs), []
     caption = f"Both passes of one edge update, in float16. Further left is better. {PREDICTED}"
     if timings is not None:
-        ran = [m for m in timings.measurements if m.status == "ok"]
-        panels["Measured here"] = {m.name: Dot(m.median, spread=m.quartiles) for m in ran}
+        panels.append(measured_panel(timings, "cannot run"))
         caption += f" Measured on {timings.hardware}. {WHISKERS}"
     for card in CARDS:
         able = [name for name in names if (card, name) != ("T4", refuses_a_t4)]
-        panels[f"Predicted for the {card}, and our kernels' limit"] = {name: rungs[name].predict(card) for name in able}
-
-    figure = plt.subplots(1, len(panels), figsize=(2 + 4.2 * len(panels), 1.8 + 0.46 * len(names)), sharey=True)[0]
-    for axes, (title, dots) in zip(figure.axes, panels.items(), strict=True):
-        draw_dots(axes, names, dots, "cannot run")
-        axes.set(title=title, ylim=(len(names) - 0.4, -0.6))
-        axes.set_yticks(range(len(names)), map(literal, names))
+        dots = {name: rungs[name].predict(card) for name in able}
+        panels.append(Panel(f"Predicted for the {card}, and our kernels' limit", dots, "cannot run"))
+    draw_panels(names, panels, width=2 + 4.2 * len(panels))
     show(caption)
 
 

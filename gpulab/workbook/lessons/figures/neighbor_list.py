@@ -148,8 +148,8 @@ def written(gain: float) -> str:
 
 def search_gain(timings: Timings, rival: str) -> str:
     ours, other = timings[LAYER], timings[rival]
-    overlap = ours.quartiles[0] <= other.quartiles[1] and other.quartiles[0] <= ours.quartiles[1]
-    return "tie" if overlap else written(other.median / ours.median)
+    is_tie = ours.status == other.status == "ok" and not ours.beats(other) and not other.beats(ours)
+    return "tie" if is_tie else written(other.median / ours.median)
 
 
 def step_gain(seconds: Seconds, rival: str) -> str:
